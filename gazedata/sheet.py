@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .errors import GazekitError, shortlist
-from .files import read_text
 from .geometry import FloatArray, angles_to_gaze
+from .inputs import read_text
 from .normalize import Face
 from .screen import Screen
 

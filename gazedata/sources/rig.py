@@ -10,7 +10,7 @@ import numpy as np
 
 from ..camera import Camera
 from ..errors import GazekitError, UsageError, unknown_name
-from ..files import read_text
+from ..inputs import read_text
 from ..optics import USUAL_FOV_DEG, CalibratedCamera, FieldOfView, Optics
 from ..records import parse
 from ..screen import Screen

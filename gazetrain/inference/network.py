@@ -10,8 +10,8 @@ import numpy as np
 
 from gazedata.camera import Framing
 from gazedata.errors import GazekitError, UsageError, missing_extra
-from gazedata.files import read_bytes
 from gazedata.geometry import FloatArray
+from gazedata.inputs import read_bytes
 from gazedata.records import parse
 
 CARD_KEY, CARD_VERSION = "gazekit", 1

@@ -9,9 +9,9 @@ import numpy as np
 
 from gazedata.camera import Camera, Framing
 from gazedata.errors import GazekitError, UsageError
-from gazedata.files import read_bytes
 from gazedata.geometry import FloatArray, gaze_to_angles
 from gazedata.images import Image
+from gazedata.inputs import read_bytes
 from gazedata.landmarks import FaceFinder, Landmarks, Tracker, find_faces, locate, open_finder
 from gazedata.landmarks.pose import rigid_fit
 from gazedata.normalize import Face, View, gaze_in_camera, normalize_faces

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict, TypeVar
 
 from gazedata.errors import UsageError, unknown_name
-from gazedata.files import read_text
+from gazedata.inputs import read_text
 from gazedata.records import parse
 
 from ..hardware import Precision
