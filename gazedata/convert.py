@@ -7,10 +7,10 @@ import cv2
 import numpy as np
 
 from .camera import Framing
-from .images import Jpeg, ReusingDecoder, encode_jpeg
+from .images import Image, Jpeg, ReusingDecoder, encode_jpeg
 from .normalize import Labels, View, normalize_faces
-from .photos import decode_photo
-from .shards.sample import Sample
+from .photos import Photo, decode_photo
+from .shards.sample import Sample, content_hash
 from .sources.base import Crop, Entry, Filtered, Frame, Skip, Source, require_finite
 from .sources.download import UNDECODABLE, BadFile
 
@@ -42,13 +42,25 @@ def convert(source: Source, entries: Sequence[Entry], framing: Framing) -> Itera
             except ValueError as error:
                 yield Skip(entry.source, "damaged", UNDECODABLE, entry.source, str(error))
             else:
-                yield Sample(entry.key, jpeg, entry.source, entry.subject, entry.split, labels)
+                origin = entry.source, entry.subject, entry.split
+                yield Sample(entry.key, jpeg, *origin, labels, _raw_hash(item))
+
+
+def _raw_hash(item: Frame | Crop) -> int:
+    raw = item.jpeg if isinstance(item, Frame) else item.picture
+    return content_hash(
+        np.ascontiguousarray(raw).data if isinstance(raw, np.ndarray) else raw.content
+    )
+
+
+def _pixels(raw: Jpeg | Photo | Image, decode: ReusingDecoder) -> Image:
+    if isinstance(raw, Jpeg):
+        return decode(raw)
+    return decode_photo(raw.content) if isinstance(raw, Photo) else raw
 
 
 def _cut(frame: Frame, view: View, mirrored: bool, decode: ReusingDecoder) -> tuple[bytes, Labels]:
-    picture = frame.jpeg
-    image = decode(picture) if isinstance(picture, Jpeg) else decode_photo(picture.content)
-    crop = view.crop(image)
+    crop = view.crop(_pixels(frame.jpeg, decode))
     if mirrored:
         return encode_jpeg(cv2.flip(crop, 1)), view.labels.mirror(view.size_px)
     return encode_jpeg(crop), view.labels
@@ -56,7 +68,7 @@ def _cut(frame: Frame, view: View, mirrored: bool, decode: ReusingDecoder) -> tu
 
 def _resize(crop: Crop, size_px: int, decode: ReusingDecoder) -> bytes:
     picture = crop.picture
-    image = decode(picture) if isinstance(picture, Jpeg) else picture
+    image = _pixels(picture, decode)
     height, width = image.shape[:2]
     if height != width:
         raise ValueError(f"{width}x{height} is not a square face")

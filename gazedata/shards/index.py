@@ -2,18 +2,23 @@
 
 import fnmatch
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 from braceexpand import braceexpand
 from numpy.typing import NDArray
 
-from ..errors import GazekitError, UsageError
+from ..errors import GazekitError, UsageError, unknown_name
+from ..names import fold_name
 from ..records import digest
+from ..sources.base import Split
 from .manifest import REBUILD, Manifest, Shard, label_bit
 from .remote import RemoteFolder, fetch_together
-from .sample import Sample
+from .sample import Sample, content_hash
 from .store import LocalFolder, Store
 from .urls import parse_location
 
@@ -64,11 +69,60 @@ class Shards:
         """A hash of every byte of these samples."""
         return digest([shard.sha256 for shard in self.shards])
 
-    def of_subjects(self, subjects: Iterable[str]) -> Mask:
-        wanted = set(subjects)
+    @cached_property
+    def image_hashes(self) -> NDArray[np.uint64]:
+        """(N, 2): a hash of each sample's raw image, and one of its crop, in one hash space.
+
+        Shards that record none are read, and give the crop's hash in both columns.
+        """
+        fetch_together([(self.folder, [shard for shard in self.shards if not shard.image_hashes])])
+        hashes, start = np.empty((len(self), 2), np.uint64), 0
+        for shard in self.shards:
+            end = start + len(shard.rows)
+            if shard.image_hashes:
+                hashes[start:end] = shard.hash_rows
+            else:
+                for position in range(start, end):
+                    hashes[position] = content_hash(self[position].jpeg)
+            start = end
+        return hashes
+
+    @cached_property
+    def subject_of(self) -> NDArray[np.object_]:
+        """(N,): each sample's subject."""
+        return np.array([group.subject for group in self.groups], object)[self._group_of]
+
+    def subject_named(self, typed: str) -> str | None:
+        """The folder's subject of that name, or else the only one that differs by letter case."""
+        names = self._spellings.get(fold_name(typed), set())
+        if typed in names:
+            return typed
+        return next(iter(names)) if len(names) == 1 else None
+
+    @cached_property
+    def _spellings(self) -> dict[str, set[str]]:
+        spellings = defaultdict(set)
+        for subject, _ in self.manifest.counts():
+            spellings[fold_name(subject)].add(subject)
+        return spellings
+
+    def of_subjects(self, subjects: str | Iterable[str]) -> Mask:
+        """The samples of one subject or several. A name that the folder lacks is an error."""
+        names = [subjects] if isinstance(subjects, str) else list(subjects)
+        for name in names:
+            if self.subject_named(str(name)) is None:
+                known = sorted({subject for subject, _ in self.manifest.counts()})
+                raise unknown_name("subject", str(name), known)
+        return self.among_subjects(map(str, names))
+
+    def among_subjects(self, names: str | Iterable[str]) -> Mask:
+        """Like `of_subjects`, for names that may be absent."""
+        wanted = set(map(self.subject_named, [names] if isinstance(names, str) else names))
         return np.array([group.subject in wanted for group in self.groups])[self._group_of]
 
     def of_split(self, split: str | None) -> Mask:
+        if split is not None and split not in get_args(Split):
+            raise unknown_name("split", split, get_args(Split))
         return np.array([group.split == split for group in self.groups])[self._group_of]
 
     def with_label(self, label: str) -> Mask:

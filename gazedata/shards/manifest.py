@@ -21,6 +21,8 @@ REBUILD = "Run the `gazekit normalize` command that made it again."
 OPTIONAL_LABELS = ("gaze", "head_rotation", "eye_centers_px")
 INDEX_ROW = np.dtype([("end", "<u4"), ("group", "<u2"), ("labels", "u1")])
 """A sample's end in its tar, its place in `Shard.groups`, and a bit for each optional label."""
+HASH_ROW = np.dtype((">u8", 2))
+"""The `content_hash` of a sample's raw image, and that of its crop."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ class Shard:
     groups: tuple[Group, ...]
     index: str
     """One `INDEX_ROW` a sample, in base64."""
+    image_hashes: str = ""
+    """One `HASH_ROW` a sample, in base64. gazekit 0.1 wrote none."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[\w-]+\.tar", self.name):
@@ -85,10 +89,16 @@ class Shard:
         is_ordered = len(rows) and (bounds[:-1] < bounds[1:]).all()
         if not is_ordered or counts.tolist() != [group.samples for group in self.groups]:
             raise ValueError(f"the index of {self.name} does not match its counts and its size")
+        if self.image_hashes and len(self.hash_rows) != len(rows):
+            raise ValueError(f"the image hashes of {self.name} do not match its counts")
 
     @property
     def rows(self) -> np.ndarray:
         return np.frombuffer(base64.b64decode(self.index), INDEX_ROW)
+
+    @property
+    def hash_rows(self) -> np.ndarray:
+        return np.frombuffer(base64.b64decode(self.image_hashes), HASH_ROW)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """One sample, and its form in a tar file: `KEY.jpg`, then `KEY.json`."""
 
+import hashlib
 import json
 import tarfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -31,6 +32,8 @@ class Sample:
     subject: str
     split: Split | None
     labels: Labels
+    raw_hash: int | None = field(default=None, compare=False)
+    """The raw image's `content_hash`, on its way to the manifest. The tar does not hold it."""
 
     @property
     def image(self) -> Image:
@@ -69,6 +72,11 @@ class Sample:
         labels = Labels(**arrays, mirrored=fields["mirrored"])
         key = name.removesuffix(".jpg")
         return cls(key, jpeg, fields["source"], fields["subject"], fields["split"], labels)
+
+
+def content_hash(content: bytes | memoryview) -> int:
+    """The first 8 bytes of the SHA-256, as a big-endian number."""
+    return int.from_bytes(hashlib.sha256(content).digest()[:8])
 
 
 def _member(name: str, content: bytes) -> bytes:

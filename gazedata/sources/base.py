@@ -55,7 +55,7 @@ class Frame(NamedTuple):
 class Crop(NamedTuple):
     """A square face that the dataset has already normalized. At most, it is resized."""
 
-    picture: Jpeg | Image
+    picture: Jpeg | Photo | Image
     labels: Labels
 
 

@@ -104,10 +104,10 @@ def split_subjects(
 
 def check_test_subject(parts: Sequence[Shards], subject: str, upstream: Lineage) -> set[Person]:
     """The people of that name, who must exist and be new to the starting weights."""
-    people = _people(parts, [part.of_subjects([subject]) for part in parts])
+    people = _people(parts, [part.among_subjects([subject]) for part in parts])
     if not people:
         raise unknown_name("subject", subject, sorted({s for p in parts for s in p.subjects()}))
-    if any(subject in upstream.seen(part) for part in parts):
+    if any((part.subject_named(subject) or subject) in upstream.seen(part) for part in parts):
         raise GazekitError(
             f"{subject} cannot be a test subject: the weights from --head or --init have already "
             "seen them. Start from weights that were trained on other people."
@@ -160,7 +160,7 @@ def _official_validation(parts: Sequence[Shards], usable: list[Mask]) -> set[Per
 
 
 def _trained(parts: Sequence[Shards], upstream: Lineage) -> set[Person]:
-    return _people(parts, [part.of_subjects(upstream.seen(part, "trained")) for part in parts])
+    return _people(parts, [part.among_subjects(upstream.seen(part, "trained")) for part in parts])
 
 
 def _people(parts: Sequence[Shards], masks: Sequence[Mask]) -> set[Person]:
@@ -179,7 +179,7 @@ def _mask(part: Shards, people: set[Person]) -> Mask:
         for family, seed in {person[:2] for person in people}
         if ours.has_people_of(replace(ours, family=family, rendering_seed=seed))
     }
-    return part.of_subjects(name for family, seed, name in people if (family, seed) in related)
+    return part.among_subjects(name for family, seed, name in people if (family, seed) in related)
 
 
 def _person(part: Shards, subject: str) -> Person:

@@ -25,7 +25,7 @@ def select(
     """The labelled samples of one split, by default the test split, less the people seen."""
     mask = labelled(shards, label)
     if subject is not None:
-        mask &= shards.of_subjects([subject])
+        mask &= shards.among_subjects([subject])
     splits = [
         name for name in ("test", "val", "train", None) if (mask & shards.of_split(name)).any()
     ]
@@ -39,10 +39,10 @@ def select(
     # Strangers alone make a test. Without any, those who chose the epoch make a validation.
     role: Literal["test", "validation"] = "test"
     seen = lineage.seen(shards)
-    if not (mask & ~shards.of_subjects(seen)).any():
+    if not (mask & ~shards.among_subjects(seen)).any():
         role, seen = "validation", lineage.seen(shards, "trained")
-    left_out = shards.subjects(mask & shards.of_subjects(seen))
-    mask &= ~shards.of_subjects(seen)
+    left_out = shards.subjects(mask & shards.among_subjects(seen))
+    mask &= ~shards.among_subjects(seen)
     if not mask.any():
         raise GazekitError(
             f"Nobody is left to evaluate in {shards.folder}: the run, its --head or its --init was "

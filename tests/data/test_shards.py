@@ -1,6 +1,7 @@
 """Writing, resuming, refusing, rebuilding and reading shard folders."""
 
 import csv
+import hashlib
 import json
 import os
 import pickle
@@ -59,6 +60,36 @@ def test_stock_webdataset_reads_what_the_index_reads(clean):
         assert (record["__key__"], record["jpg"]) == (sample.key, sample.jpeg)
         assert (fields["subject"], fields["split"]) == (sample.subject, None)
         assert fields["gaze"] == sample.labels.gaze.tolist()
+
+
+def short_hash(content):
+    return int(hashlib.sha256(content).hexdigest()[:16], 16)
+
+
+def test_each_sample_has_the_hashes_of_its_raw_image_and_its_crop(raw, out):
+    shards = open_shards(out)
+    expected = [[short_hash((raw / s.source).read_bytes()), short_hash(s.jpeg)] for s in shards]
+    assert shards.image_hashes.dtype == "uint64"
+    assert shards.image_hashes.tolist() == expected
+    assert open_shards(out / "p01-*.tar").image_hashes.tolist() == expected[4:8]
+
+    edit_manifest(out, lambda record: record["shards"][1].pop("image_hashes"))
+    expected[4:8] = [[crop, crop] for _, crop in expected[4:8]]
+    assert open_shards(out).image_hashes.tolist() == expected
+
+
+def test_subjects_and_splits_are_found_by_name_or_refused(clean):
+    shards = open_shards(clean / "out")
+    assert shards.subject_of.tolist() == ["p00"] * 4 + ["p01"] * 4 + ["p02"] * 4
+    for typed in ("p00", "P00", ["\N{FULLWIDTH LATIN SMALL LETTER P}00"], iter(["p00"])):
+        assert shards.of_subjects(typed).tolist() == [True] * 4 + [False] * 8
+    assert (shards.subject_named("P01"), shards.subject_named("p1")) == ("p01", None)
+    assert shards.among_subjects(["p0", "p02"]).tolist() == [False] * 8 + [True] * 4
+    assert not open_shards(clean / "out/p01-*.tar").of_subjects("p00").any()
+    with pytest.raises(UsageError, match="Unknown subject 'p0'"):
+        shards.of_subjects(["p01", "p0"])
+    with pytest.raises(UsageError, match="Unknown split 'validation'"):
+        shards.of_split("validation")
 
 
 def test_two_workers_write_the_same_bytes_as_one(clean, raw, tmp_path):
