@@ -40,8 +40,8 @@ class Landmarks:
 
     points_px: FloatArray
     """(6, 2): the four eye corners from image left to right, then the mouth corners."""
-    depths_px: FloatArray
-    """(6,): how far behind the middle of the head each point is, at the picture's scale."""
+    rigid_points_px: FloatArray
+    """(N, 3): `pose.RIGID_POINTS`, each with its depth behind the face centre at that scale."""
     box_px: FloatArray
     """Left, top, right, bottom."""
     confidence: float

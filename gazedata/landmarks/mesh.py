@@ -6,6 +6,7 @@ import numpy as np
 from ..geometry import FloatArray, axis_rotation
 from ..images import Image
 from .base import Landmarks, Square, slope_rad
+from .pose import RIGID_POINTS
 from .weights import DETECTOR, MESH, finder_files
 
 DETECTOR_PX, MESH_PX = 128, 192
@@ -58,9 +59,10 @@ class MeshFinder:
             return None
         mesh = found.reshape(-1, 3).astype(np.float64)
         mesh_px = _in_picture(mesh[:, :2], place, MESH_PX)
+        depths_px = (mesh[:, 2] - mesh[SIX_POINTS, 2].mean()) * place.side_px / MESH_PX
         return Landmarks(
             points_px=mesh_px[SIX_POINTS],
-            depths_px=mesh[SIX_POINTS, 2] * place.side_px / MESH_PX,
+            rigid_points_px=np.column_stack([mesh_px, depths_px])[RIGID_POINTS],
             box_px=np.concatenate([mesh_px.min(0), mesh_px.max(0)]),
             confidence=float(_chance(logit)),
             surroundings=_surroundings(mesh_px),

@@ -13,7 +13,6 @@ from gazedata.geometry import FloatArray, gaze_to_angles
 from gazedata.images import Image
 from gazedata.inputs import read_bytes
 from gazedata.landmarks import FaceFinder, Landmarks, Tracker, find_faces, locate, open_finder
-from gazedata.landmarks.pose import rigid_fit
 from gazedata.normalize import Face, View, gaze_in_camera, normalize_faces
 from gazedata.optics import FieldOfView, Optics
 from gazedata.photos import MAX_PHOTO_BYTES, decode_photo
@@ -115,7 +114,7 @@ class Predictor:
         self, marks: Landmarks, face: Face, view: View, answer: FloatArray
     ) -> Prediction:
         card, turn = self.network.card, view.labels.camera_to_normalized
-        assert turn is not None
+        assert turn is not None and face.head_rotation is not None
         seen = functools.partial(
             Prediction, marks.box_px, marks.confidence, marks.points_px, face.position_mm
         )
@@ -125,7 +124,7 @@ class Predictor:
         if self.screen:
             point_px = self.screen.hit_mm(face.position_mm, gaze) / self.screen.mm_per_px
             screen_px = point_px if np.isfinite(point_px).all() else None
-        return seen(rigid_fit(marks, face.camera)[0], gaze, screen_px)
+        return seen(face.head_rotation, gaze, screen_px)
 
 
 def load_predictor(

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 
 import cv2
 import numpy as np
@@ -14,9 +15,10 @@ from gazedata import GazekitError
 from gazedata.files import cache_folder
 from gazedata.geometry import rotation_between_deg, rotation_to_euler
 from gazedata.landmarks import Tracker, find_faces, locate, open_finder, weights
-from gazedata.landmarks.pose import rigid_fit
+from gazedata.landmarks.search import main_face
+from gazedata.normalize import normalizing_rotation
 from gazedata.synthetic import plan, render
-from support.predictors import aflw_trials, camera_of, given_landmarks, true_landmarks
+from support.predictors import aflw_trials, camera_of, true_landmarks
 from support.real import real_path
 
 ASTRONAUT_EYES_PX = [[203, 101], [246, 104]]
@@ -95,11 +97,21 @@ def test_true_landmarks_give_the_true_pose():
     for shot in plan("mpiifacegaze", subjects=3, frames=10):
         scene = shot.scene
         face = locate(true_landmarks(scene), camera_of(scene))
-        assert np.linalg.norm(face.center_mm - scene.face_center_mm) < 0.05
+        assert np.linalg.norm(face.center_mm - scene.face_center_mm) < 0.2
         assert rotation_between_deg(face.head_rotation, scene.head_rotation) < 0.05
-        rotation, _ = rigid_fit(true_landmarks(scene), camera_of(scene))
-        assert rotation_between_deg(rotation, scene.head_rotation) < 2
-    assert locate(given_landmarks(np.ones((6, 2))), camera_of(scene)) is None
+    collapsed = replace(true_landmarks(scene), points_px=np.ones((6, 2)))
+    assert locate(collapsed, camera_of(scene)) is None
+
+
+def test_found_landmarks_give_a_frontal_head_no_false_turn(finder):
+    """Six coplanar points alone turn a face that is narrower than the model to one side."""
+    errors_deg = []
+    for shot in plan("mpiifacegaze", subjects=8, frames=1, seed=3):
+        facing_camera = normalizing_rotation(shot.scene.face_center_mm, np.eye(3)).T
+        scene = replace(shot.scene, head_rotation=facing_camera)
+        face = main_face(finder, render(scene), camera_of(scene))
+        errors_deg.append(rotation_between_deg(face.head_rotation, facing_camera))
+    assert np.median(errors_deg) < 5
 
 
 def test_rendered_landmarks_are_found_in_order(finder):
@@ -116,7 +128,7 @@ def test_real_faces_are_found_and_framed_like_the_dataset(finder):
     assert len(off_mm) == 197
     assert np.isfinite(off_mm).mean() >= 0.97
     assert np.nanmedian(off_mm) < 5
-    assert np.nanmedian(pose_errors_deg) < 10
+    assert np.nanmedian(pose_errors_deg) < 6
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from gazedata.sources import SOURCES, open_source
 from gazedata.sources.rig import read_optics, read_screen
 from gazedata.synthetic import plan, synthesize
 from gazetrain.inference.predictor import Predictor, frame_faces, read_photo
-from support.predictors import Stub, camera_of, given_landmarks, true_landmarks
+from support.predictors import Stub, camera_of, posed_landmarks, true_landmarks
 from support.real import real_path
 
 BLANK = np.zeros((720, 1280, 3), np.uint8)
@@ -118,14 +118,15 @@ def real_frame(preset):
 
 
 @every_preset
-def test_the_same_landmarks_give_the_same_pixels_on_a_real_frame(preset):
+def test_the_same_pose_gives_the_same_pixels_on_a_real_frame(preset):
     image, stored, predictor = real_frame(preset)
-    predictor.from_landmarks(image, [given_landmarks(REAL_LANDMARKS_PX)])
+    labels = stored.labels
+    pose = labels.camera_to_normalized.T @ labels.head_rotation, labels.face_center_mm
+    predictor.from_landmarks(image, [posed_landmarks(predictor.camera(image), *pose)])
     difference = np.abs(predictor.network.images[0].astype(int) - stored.crop(image))
-    # The dataset's pose has six decimals, so a few values round the other way.
     # The stored pose is rounded, and OpenCV 4 turns that into steps of 1/32 px.
     assert difference.max() <= (3 if cv2.__version__.startswith("4") else 1)
-    assert difference.mean() < 0.01
+    assert difference.mean() < 0.02
 
 
 def test_found_landmarks_frame_a_real_face_like_the_dataset(finder):

@@ -7,15 +7,15 @@ import cv2
 import numpy as np
 
 from gazedata import Camera, Framing
-from gazedata.geometry import rotation_between_deg
+from gazedata.geometry import rotation_between_deg, unit
 from gazedata.landmarks import Landmarks, Square, find_faces, locate
-from gazedata.landmarks.pose import rigid_fit
+from gazedata.landmarks.pose import RIGID_POINTS_MM
 from gazedata.normalize import normalize_faces, normalizing_rotation
 from gazedata.optics import FieldOfView
 from gazedata.sources import open_source
 from gazedata.sources.base import Filtered
 from gazedata.synthetic import plan, render
-from gazedata.synthetic.scene import LANDMARKS_MM
+from gazedata.synthetic.scene import FACE_CENTER_MM, LANDMARKS_MM
 from gazetrain.inference.network import Card
 from gazetrain.inference.predictor import read_photo
 
@@ -62,15 +62,20 @@ def camera_of(scene):
     return Camera(scene.camera.matrix, np.array(scene.camera.distortion))
 
 
-def given_landmarks(points_px, depths_px=(0,) * 6):
-    points_px = np.array(points_px, float)
+def posed_landmarks(camera, head_rotation, center_mm):
+    """Those of an average face in that pose, projected by OpenCV."""
+    in_head_mm = np.concatenate([LANDMARKS_MM - FACE_CENTER_MM, RIGID_POINTS_MM])
+    from_center_mm, zero = in_head_mm @ head_rotation.T, np.zeros(3)
+    lens = camera.matrix, camera.distortion
+    all_px = cv2.projectPoints(from_center_mm + center_mm, zero, zero, *lens)[0][:, 0]
+    depths_px = from_center_mm @ unit(center_mm) * camera.matrix[0, 0] / center_mm[2]
+    points_px, rigid_px = all_px[:6], np.column_stack([all_px, depths_px])[6:]
     box_px = np.concatenate([points_px.min(0), points_px.max(0)])
-    return Landmarks(points_px, np.array(depths_px, float), box_px, 1, Square(points_px[0], 1))
+    return Landmarks(points_px, rigid_px, box_px, 1, Square(points_px[0], 1))
 
 
 def true_landmarks(scene):
-    ranges_mm = np.linalg.norm(scene.to_camera(LANDMARKS_MM), axis=1)
-    return given_landmarks(scene.landmarks_px, (ranges_mm - ranges_mm.mean()) * scene.px_per_mm)
+    return posed_landmarks(camera_of(scene), scene.head_rotation, scene.face_center_mm)
 
 
 def moving_face(frames):
@@ -134,6 +139,6 @@ def aflw_trials(finder, root):
             x, y, w = stored.homography @ np.linalg.solve(live.homography, [112, 112, 1])
             off_mm = np.hypot(x / w - 112, y / w - 112) / framing.px_per_mm
             # The dataset's rotation is that seen along the line of sight.
-            seen = normalizing_rotation(face.center_mm, np.eye(3)) @ rigid_fit(found, camera)[0]
+            seen = normalizing_rotation(face.center_mm, np.eye(3)) @ face.head_rotation
             error_deg = rotation_between_deg(seen, truth.head_rotation)
         yield truth.head_rotation, off_mm, error_deg
