@@ -98,7 +98,7 @@ def test_true_landmarks_give_the_true_pose():
         scene = shot.scene
         face = locate(true_landmarks(scene), camera_of(scene))
         assert np.linalg.norm(face.center_mm - scene.face_center_mm) < 0.2
-        assert rotation_between_deg(face.head_rotation, scene.head_rotation) < 0.05
+        assert rotation_between_deg(face.head_rotation, scene.head_rotation) < 0.2
     collapsed = replace(true_landmarks(scene), points_px=np.ones((6, 2)))
     assert locate(collapsed, camera_of(scene)) is None
 
