@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from .options import PATH, camera_options, device_option, together
-from .output import example, print_next
+from .output import RESUMES, example, print_next
 
 if TYPE_CHECKING:
     from gazetrain.inference.predictor import Predictor
@@ -56,21 +56,27 @@ def predict(
     """Find faces in photos or video, and where they look.
 
     MODEL is a run or an ONNX file. An INPUT is a photo, a video, a folder of them, or a camera's
-    index, such as 0; Ctrl-C ends a camera.
+    index, such as 0; Ctrl-C ends a camera. With --out and no camera, a stopped command resumes.
     """
     # A bad video gets one message from gazekit, and none from these.
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
     import gazetrain
+    from gazedata.errors import counted
     from gazedata.progress import note
+    from gazetrain.inference.media import is_camera
 
+    click.get_current_context().meta[RESUMES] = out and not any(map(is_camera, inputs))
     predictor = _load(model, [out, draw], options)
     tally = gazetrain.predict(predictor, inputs, out=out, draw=draw, max_frames=max_frames)
+    written = [str(path) for path in (out, draw) if path in tally.written]
+    if in_folder := len(tally.written) - len(written):
+        written.append(f"{counted(in_folder, 'drawing')} to {draw}")
     if tally.frames:
         note(
             f"Faces: {tally.faces:,}. Frames: {tally.frames:,}, "
             f"of which {tally.frames_without_face:,} without a face."
-            + "".join(f" Wrote {path}." for path in (out, draw) if path)
+            + "".join(f" Wrote {what}." for what in written)
         )
     if len(tally.failures) > 1:
         raise click.ClickException(f"{len(tally.failures):,} inputs failed, as named above.")

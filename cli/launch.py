@@ -4,11 +4,14 @@ import logging
 import os
 import signal
 import sys
+import tempfile
+from pathlib import Path
 from typing import NoReturn
 
 import click
 
 LOOPBACK = "127.0.0.1"
+LOOPBACK_INTERFACES = {"linux": "lo", "darwin": "lo0"}
 
 
 def spread(devices: int | None) -> None:
@@ -23,21 +26,31 @@ def _launch(devices: int) -> NoReturn:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher import LaunchConfig, elastic_launch
 
+    from gazetrain.training.interrupts import STOP_SIGNALS
+
     os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // devices, 1)))
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    if interface := LOOPBACK_INTERFACES.get(sys.platform):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    # The launcher's own TCP stores need libuv, which torch for Windows lacks. The ranks' does not.
+    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     logging.disable(logging.ERROR)  # The launcher logs tracebacks; the ranks say what is wrong.
-    config = LaunchConfig(
-        min_nodes=1,
-        max_nodes=1,
-        nproc_per_node=devices,
-        run_id="gazekit",
-        rdzv_backend="c10d",
-        rdzv_endpoint=f"{LOOPBACK}:0",
-        local_addr=LOOPBACK,
-        max_restarts=0,
-    )
+    # It would also take over a signal that is ignored, as SIGHUP is under nohup.
+    handled = [number.name for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
     try:
-        elastic_launch(config, sys.executable)("-m", "gazekit_cli", *sys.argv[1:])
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            config = LaunchConfig(
+                min_nodes=1,
+                max_nodes=1,
+                nproc_per_node=devices,
+                run_id="gazekit",
+                rdzv_backend="c10d",
+                rdzv_endpoint=str(Path(folder) / "rendezvous"),
+                rdzv_configs={"store_type": "file"},
+                local_addr=LOOPBACK,
+                max_restarts=0,
+                signals_to_handle=",".join([*handled, "SIGQUIT"]),
+            )
+            elastic_launch(config, sys.executable)("-m", "gazekit_cli", *sys.argv[1:])
     except SignalException as stop:
         sys.exit(128 + stop.sigval)
     except ChildFailedError as error:
@@ -48,6 +61,6 @@ def _launch(devices: int) -> NoReturn:
             sys.exit(failure.exitcode)
         raise click.ClickException(
             f"Rank {rank} died of {signal.Signals(-killed[rank]).name}. "
-            "Run the same command again to resume from the last checkpoint."
+            "Run the same command again: training resumes from its last checkpoint."
         ) from None
     sys.exit(0)

@@ -4,11 +4,21 @@ import io
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any, NoReturn
 
 import click
 
 from . import comparison, data, demo, inference, inspection, models, results, training
+from .output import RESUMES, PrintableOutput
+
+RESUMING_COMMANDS = ("demo", "synth", "normalize", "pretrain-head", "train", "crossval")
+"""Any other sets `RESUMES` in its context's `meta` when it can."""
+
+
+class Stopped(SystemExit):
+    """A signal asked the command to end."""
 
 
 class Gazekit(click.Group):
@@ -19,26 +29,37 @@ class Gazekit(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
-        except KeyboardInterrupt:
-            _stop(signal.SIGINT)
-        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+            with _as_click_errors(), redirect_stdout(PrintableOutput(sys.stdout)):
+                return super().invoke(ctx)
+        except (KeyboardInterrupt, Stopped) as stop:
+            resumes = ctx.invoked_subcommand in RESUMING_COMMANDS or ctx.meta.get(RESUMES)
+            outcome = "to finish" if resumes else "to start over"
+            with suppress(OSError):  # The terminal may be gone.
+                click.echo(f"\nStopped. Run the same command again {outcome}.", err=True)
+            sys.exit(stop.code if isinstance(stop, Stopped) else 128 + signal.SIGINT)
+        except click.ClickException as error:
+            from gazedata.errors import printable_message
+
+            error.message = printable_message(error.message)
             raise
-        except OSError as error:
-            place = f"{error.filename}: " if error.filename else ""
-            raise click.ClickException(f"{place}{error.strerror or error}.") from error
-        except Exception as error:
-            from gazedata.errors import GazekitError, UsageError
-
-            if not isinstance(error, GazekitError):
-                raise
-            failure = click.UsageError if isinstance(error, UsageError) else click.ClickException
-            raise failure(str(error)) from error
 
 
-def _stop(signal_number: int, frame: object = None) -> NoReturn:
-    click.echo("\nStopped. Run the same command again to finish.", err=True)
-    sys.exit(128 + signal_number)
+@contextmanager
+def _as_click_errors() -> Iterator[None]:
+    try:
+        yield
+    except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+        raise
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        raise click.ClickException(f"{place}{error.strerror or error}.") from error
+    except Exception as error:
+        from gazedata.errors import GazekitError, UsageError
+
+        if not isinstance(error, GazekitError):
+            raise
+        failure = click.UsageError if isinstance(error, UsageError) else click.ClickException
+        raise failure(str(error)) from error
 
 
 @click.group(
@@ -61,9 +82,22 @@ def gazekit() -> None:
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, _stop)
+    for number in signal.Signals:
+        # nohup starts a command with SIGHUP ignored. Windows has no such signal.
+        if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _stop)
     if os.environ.get("RANK", "0") != "0" and "LOCAL_RANK" in os.environ:
         from gazedata.progress import console  # Under torchrun, only the first rank speaks.
 
         console.quiet, sys.stdout = True, io.StringIO()
-    gazekit(prog_name="gazekit")
+    try:
+        gazekit(prog_name="gazekit")
+    finally:
+        try:
+            sys.stderr.flush()
+        except OSError:  # Python would try again as it exits, and change the status to 120.
+            sys.stderr = io.StringIO()
+
+
+def _stop(signal_number: int, frame: object) -> NoReturn:
+    raise Stopped(128 + signal_number)

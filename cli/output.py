@@ -1,9 +1,35 @@
 """How results reach standard output: plain text that reads the same in a terminal and a log."""
 
+import io
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TextIO
 
 import click
+
+RESUMES = "gazekit.resumes"
+"""A key of `Context.meta`: whether the same command would go on where this one is stopped."""
+
+
+class PrintableOutput(io.TextIOBase):
+    """Stands in for standard output while a command runs, and escapes control characters."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        lines = text.split("\n")
+        if not all(map(str.isprintable, lines)):
+            from gazedata.errors import printable  # Loads numpy, which --help must not.
+
+            lines = list(map(printable, lines))
+        encoding = self._stream.encoding or "utf-8"
+        self._stream.write("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))
+        self._stream.flush()
+        return len(text)
+
+    def isatty(self) -> bool:
+        return self._stream.isatty()
 
 
 def example(*commands: str) -> str:
@@ -13,10 +39,12 @@ def example(*commands: str) -> str:
 
 def print_table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
     """Text to the left and numbers to the right, written as on the pages."""
+    from gazedata.errors import printable
     from gazedata.pages.blocks import Table, format_value
 
     table = Table(header, list(map(list, rows)))
     lines = [header, *(list(map(format_value, row)) for row in table.rows)]
+    lines = [list(map(printable, line)) for line in lines]  # Before their widths are measured.
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     aligns = [str.rjust if is_numeric else str.ljust for is_numeric in table.is_numeric]
     for line in lines:

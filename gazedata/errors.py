@@ -1,11 +1,15 @@
 """The errors that gazekit raises on purpose. Each says what is wrong, where, and what to do."""
 
 import difflib
+import re
 from collections.abc import Collection, Iterable
+
+# Controls, line separators, the marks that reorder text, and bytes that were not valid in a name.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class GazekitError(Exception):
-    """A failure that the user can mend. The command line prints it and exits with 1."""
+    """A failure that the user can fix. The command line prints it and exits with 1."""
 
 
 class UsageError(GazekitError):
@@ -38,6 +42,17 @@ def missing_extra(extra: str, purpose: str, error: ImportError) -> GazekitError:
         f"{purpose} needs gazekit's {extra} extra ({error}). In gazekit's folder, run: "
         f'pip install ".[{extra}]"'
     )
+
+
+def printable(text: str) -> str:
+    """Write control characters as Python's escapes, so that a name cannot act on a terminal."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def printable_message(message: str) -> str:
+    """The same, but a message may have blank lines around it and indented lines within."""
+    parts = re.split(r"(\A\n+|\n+\Z|\n(?=  ))", message)
+    return "".join(part if index % 2 else printable(part) for index, part in enumerate(parts))
 
 
 def counted(count: int, noun: str) -> str:

@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import glob
 import hashlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from .errors import GazekitError, UsageError
+from .errors import GazekitError, UsageError, printable
+from .ownership import is_marker
 
 LOCK_NAME = ".lock"
 _PARTIAL_SUFFIX = ".gazekit-partial"
@@ -22,7 +24,7 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise GazekitError(
-            f"Cannot write {path}: {error.strerror}. Mend that and run the command again."
+            f"Cannot write {path}: {error.strerror}. Fix that and run the command again."
         ) from error
 
 
@@ -58,13 +60,19 @@ def remove_partial_files(folder: Path) -> None:
         leftover.unlink(missing_ok=True)
 
 
+def remove_partial_versions(path: Path) -> None:
+    """The same for one file. The caller must be its only writer."""
+    for leftover in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 12}{_PARTIAL_SUFFIX}*"):
+        leftover.unlink(missing_ok=True)
+
+
 def write_atomically(path: Path, content: str | bytes) -> None:
     with atomic_writer(path) as file:
         file.write(content.encode(errors="replace") if isinstance(content, str) else content)
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
-    """Write a table in which no text can pass for a spreadsheet formula."""
+    """Write a table in which no text holds a control character or passes for a formula."""
     with atomic_writer(path) as file:
         writer = csv.writer(codecs.getwriter("utf-8")(file, "replace"), lineterminator="\n")
         writer.writerow(map(_inert, header))
@@ -73,22 +81,23 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]
 
 def _inert(cell: object) -> object:
     """A leading quote is doubled, so that taking one away always gives the text back."""
-    is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r", "'"))
-    return f"'{cell}" if is_formula else cell
+    if not isinstance(cell, str):
+        return cell
+    return "'" * cell.startswith(("=", "+", "-", "@", "'")) + printable(cell)
 
 
 @contextmanager
 def claim_folder(folder: Path, *markers: str, wait_s: float = 0) -> Iterator[None]:
-    """Hold `folder` for one writer. It must be new, empty, or ours: holding one of `markers`."""
+    """Hold `folder` for one writer. It must be new, empty, or hold gazekit's own `markers`."""
     from filelock import FileLock, Timeout  # Slow to import, and worker processes never lock.
 
     if folder.is_file():
         raise GazekitError(f"{folder} is a file. Name a folder for the output.")
     folder.mkdir(parents=True, exist_ok=True)
-    strangers = [path.name for path in folder.iterdir() if not path.name.startswith(".")]
-    if strangers and not any((folder / marker).exists() for marker in markers):
+    names = [path.name for path in folder.iterdir() if not path.name.startswith(".")]
+    if names and not any(is_marker(folder / marker) for marker in markers):
         raise GazekitError(
-            f"{folder} holds files that this command did not write, such as {min(strangers)}. "
+            f"{folder} holds files that this command did not write, such as {min(names)}. "
             "Name a new or empty folder."
         )
     lock = FileLock(folder / LOCK_NAME, timeout=wait_s)

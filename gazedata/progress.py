@@ -2,20 +2,52 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
+from typing import IO, Any, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from .errors import printable, printable_message
+
 LOG_INTERVAL_S = 30.0
 
-console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+class _BestEffortStream:
+    """A closed terminal or pipe must not end the work, or keep a checkpoint from being saved."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        with suppress(OSError):
+            self._stream.write(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
+
+
+class _BestEffortConsole(Console):
+    @property
+    def file(self) -> IO[str]:
+        return cast(IO[str], _BestEffortStream(super().file))
+
+    @file.setter
+    def file(self, new_file: IO[str]) -> None:
+        self._file = new_file
+
+
+console = _BestEffortConsole(stderr=True, markup=False, highlight=False, emoji=False)
 """Set `console.quiet = True` to silence gazekit."""
 
 
 def note(message: str) -> None:
-    console.print(message, soft_wrap=True)
+    console.print(printable_message(message), soft_wrap=True)
 
 
 class Meter:
@@ -23,7 +55,7 @@ class Meter:
 
     def __init__(self, display: Progress, title: str, total: int, unit: str, done: int) -> None:
         self._display, self._title, self._total, self._unit = display, title, total, unit
-        self._task = display.add_task(title, total=total, completed=done, status="")
+        self._task = display.add_task(printable(title), total=total, completed=done, status="")
         self._done = self._done_at_start = done
         self._started_s = self._logged_s = time.monotonic()
 

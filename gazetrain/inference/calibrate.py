@@ -9,6 +9,7 @@ from gazedata.errors import GazekitError, UsageError, shortlist
 from gazedata.files import require_apart
 from gazedata.geometry import FloatArray, angle_between_deg
 from gazedata.landmarks.search import NoMainFace, main_face
+from gazedata.ownership import CALIBRATION, require_replaceable
 from gazedata.progress import note
 from gazedata.sheet import Row, read_sheet
 from gazedata.sources.rig import Rig
@@ -32,6 +33,7 @@ def calibrate(predictor: Predictor, labels: str | Path, out: str | Path) -> Cali
     _check_rows(path, rows)
     named = (name for row in rows for name in (row.image, row.camera, row.screen) if name)
     require_apart([Path(out)], [path, *(path.parent / name for name in named)])
+    require_replaceable(Path(out), CALIBRATION)
 
     points, rigs = [], Rig(predictor.optics, predictor.screen).for_rows(rows, path.parent)
     for row in rows:

@@ -12,6 +12,7 @@ from gazedata.files import atomic_path, write_atomically
 from gazedata.geometry import FloatArray
 from gazedata.images import Image
 from gazedata.normalize import normalizing_rotation
+from gazedata.ownership import FileKind
 from gazedata.photos import SUFFIXES as PHOTO_SUFFIXES
 
 from .media import VIDEO_SUFFIXES, Medium, name_for_opencv
@@ -19,6 +20,9 @@ from .predictor import Prediction
 
 CODECS = {".mp4": "mp4v", ".avi": "MJPG"}
 MARK = "-drawn"
+TRAILER = b"\0\0\0\x18freedrawn by gazekit"
+"""Ends each drawing. To MP4 it is a padding box, and the other formats' readers never get to it."""
+DRAWING = FileKind("a drawing from `gazekit predict`", TRAILER + rb"\Z")
 WHITE, BLACK, YELLOW = (255, 255, 255), (0, 0, 0), (255, 214, 0)
 AXIS_COLORS = ((240, 70, 60), (70, 200, 90), (70, 140, 255))
 AXIS_LENGTHS = (0.4, 0.4, -0.6)  # The nose points along -z.
@@ -82,7 +86,7 @@ def write_picture(path: Path, image: Image) -> None:
     done, content = cv2.imencode(path.suffix, cv2.cvtColor(image, cv2.COLOR_RGB2BGR))
     if not done:
         raise GazekitError(f"Cannot write {path} at this size. Draw to a .png file.")
-    write_atomically(path, content.tobytes())
+    write_atomically(path, content.tobytes() + TRAILER)
 
 
 @contextmanager
@@ -108,3 +112,5 @@ def video_writer(path: Path, frames_a_second: float) -> Iterator[Callable[[Image
         # OpenCV reports no failed write, so count what arrived.
         if cv2.VideoCapture(name).get(cv2.CAP_PROP_FRAME_COUNT) != written:
             raise failure
+        with partial.open("ab") as file:
+            file.write(TRAILER)

@@ -28,6 +28,9 @@ class EagerNetwork:
             weights_checksum=run.result.weights_checksum,
         )
 
+    def __repr__(self) -> str:
+        return f"EagerNetwork({self.card}, on {self._hardware})"
+
     def inputs(self, images: np.ndarray, eye_centers_px: np.ndarray) -> tuple[torch.Tensor, ...]:
         arrays = (images, eye_centers_px) if self.model.needs_eye_centers else (images,)
         return tuple(torch.from_numpy(array).to(self._hardware.device) for array in arrays)

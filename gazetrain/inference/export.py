@@ -12,14 +12,15 @@ import numpy as np
 import torch
 
 from gazedata.errors import GazekitError, UsageError, missing_extra
-from gazedata.files import require_apart, write_atomically
+from gazedata.files import write_atomically
+from gazedata.ownership import require_replaceable
 from gazedata.progress import note
 from gazedata.records import to_json
 
 from ..runs.run import Run, open_run
 from ..tasks import TASKS
 from .eager import EagerNetwork
-from .network import CARD_KEY, INPUT_NAMES, Card, OnnxNetwork
+from .network import CARD_KEY, INPUT_NAMES, ONNX_FILE, Card, OnnxNetwork
 
 MAX_DIFFERENCE_DEG = 0.01
 TRACED_BATCH, CHECKED_BATCHES = 2, (1, 3)
@@ -37,7 +38,7 @@ def export(run: Run | str | Path, file: str | Path) -> Exported:
     path = Path(file)
     if path.suffix.lower() != ".onnx":
         raise UsageError(f"{path} must end in .onnx.")
-    require_apart([path], [])
+    require_replaceable(path, ONNX_FILE)
     try:
         import onnxscript  # noqa: F401
     except ImportError as error:

@@ -1,6 +1,8 @@
 """What `predict` reads: photos, folders, video files and cameras."""
 
 import itertools
+import os
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +13,7 @@ import cv2
 from gazedata.errors import GazekitError
 from gazedata.images import MAX_IMAGE_PIXELS, Image
 from gazedata.photos import SUFFIXES as PHOTO_SUFFIXES
+from gazedata.progress import note
 
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv")
 # A phone's HEIC photos cannot be read, but in a folder they are named, and not passed over.
@@ -24,6 +27,8 @@ class Medium:
     """A file, or a camera's index."""
     name: Path
     """Its path below the folder that was named, if one was."""
+    error: str | None = None
+    """Why it cannot be read, if listing its folder has already shown that."""
 
     def __str__(self) -> str:
         return f"camera {self.location}" if self.is_live else str(self.location)
@@ -37,12 +42,16 @@ class Medium:
         return self.is_live or self.name.suffix.lower() in VIDEO_SUFFIXES
 
 
+def is_camera(given: str | Path | int) -> bool:
+    return isinstance(given, int) or (str(given).isdecimal() and not Path(given).exists())
+
+
 def list_media(inputs: Iterable[str | Path | int]) -> list[Medium]:
     """A folder stands for the photos and videos at any depth below it, in order of name."""
     media = []
     for given in inputs:
         path = Path(str(given))
-        if isinstance(given, int) or (str(given).isdecimal() and not path.exists()):
+        if is_camera(given):
             media.append(Medium(int(str(given)), Path(f"camera{given}")))
         elif path.is_dir():
             media += _in_folder(path)
@@ -51,13 +60,37 @@ def list_media(inputs: Iterable[str | Path | int]) -> list[Medium]:
     return list({medium.location: medium for medium in media}.values())
 
 
+def _walk(root: Path) -> Iterator[Medium]:
+    """Each folder is read once, under its own name if it has one below `root`, or else a link's."""
+    pending, seen = deque([root]), set()
+    while pending:
+        path = pending.popleft()
+        try:
+            real = path.resolve()
+            if real in seen or real in root.resolve().parents:
+                note(f"Left out {path}: it leads back to {real}.")
+                continue
+            seen.add(real)
+            with os.scandir(path) as listing:
+                entries = sorted(listing, key=lambda entry: entry.name)
+        except (OSError, RuntimeError) as error:  # The latter is for a link that leads to itself.
+            reason = getattr(error, "strerror", error)
+            yield Medium(path, path.relative_to(root), f"Cannot read {path}: {reason}.")
+            continue
+        for entry in entries:
+            child = path / entry.name
+            if entry.name.startswith("."):
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                pending.appendleft(child)
+            elif entry.is_symlink() and not os.path.isfile(child):  # noqa: PTH113 (never raises)
+                pending.append(child)
+            elif child.suffix.lower() in _LISTED_SUFFIXES:
+                yield Medium(child, child.relative_to(root))
+
+
 def _in_folder(folder: Path) -> list[Medium]:
-    names = sorted(
-        path.relative_to(folder)
-        for path in folder.rglob("*")
-        if path.suffix.lower() in _LISTED_SUFFIXES and not path.is_dir()
-    )
-    media = [Medium(folder / n, n) for n in names if not any(p[0] == "." for p in n.parts)]
+    media = sorted(_walk(folder), key=lambda medium: medium.name)
     if not media:
         raise GazekitError(
             f"{folder} holds no photo or video. Those end in "

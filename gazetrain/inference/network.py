@@ -12,11 +12,14 @@ from gazedata.camera import Framing
 from gazedata.errors import GazekitError, UsageError, missing_extra
 from gazedata.geometry import FloatArray
 from gazedata.inputs import read_bytes
+from gazedata.ownership import FileKind
 from gazedata.records import parse
 
 CARD_KEY, CARD_VERSION = "gazekit", 1
 INPUT_NAMES = ("images", "eye_centers_px")
 MAX_ONNX_BYTES = 2 * 1024**3
+# The metadata entry as protobuf writes it, after the weights.
+ONNX_FILE = FileKind("a model from `gazekit export`", rb'\n\x07gazekit\x12.{1,3}\{"model": ')
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,9 @@ class OnnxNetwork:
         if self.card.format_version > CARD_VERSION:
             raise GazekitError(f"{path} is from a newer gazekit. Upgrade this one.")
         self._inputs = [node.name for node in self._session.get_inputs()]
+
+    def __repr__(self) -> str:
+        return f"OnnxNetwork({self.card})"
 
     @property
     def _metadata(self) -> dict[str, str]:

@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import TypeVar
 
 from gazedata.errors import GazekitError, UsageError
-from gazedata.files import require_apart
+from gazedata.files import remove_partial_versions, require_apart
+from gazedata.ownership import require_replaceable
 from gazedata.progress import note, progress
 
 from ..training.interrupts import deferred_interrupts
-from .drawing import MARK, draw, plan_drawings, video_writer, write_picture
+from .drawing import DRAWING, MARK, draw, plan_drawings, video_writer, write_picture
+from .journal import Journal, ResumableTracker, job_digest, open_journal
 from .media import Medium, list_media, open_video
 from .predictor import Predictor, read_photo
-from .results import FrameResult, check_suffix, write_results
+from .results import RESULTS_FILE, FrameResult, check_suffix, write_results
 
 MIN_SHARE_OF_STATED_FRAMES = 0.9
 Item = TypeVar("Item")
@@ -29,6 +31,8 @@ class Tally:
     frames_without_face: int = 0
     failures: list[str] = field(default_factory=list)
     """A message for each input that could not be used."""
+    written: list[Path] = field(default_factory=list)
+    """The drawings, and then the file of results."""
 
 
 def predict(
@@ -44,42 +48,61 @@ def predict(
     Results go to `out` (.jsonl or .csv), or else as JSON lines to standard output. `draw` is a
     folder or, for one input, a file. An input that fails is listed in the tally; the rest go on.
     A video ends after `max_frames`. Ctrl-C ends a camera's, and what it has seen is still written.
+    With `out` and no camera, a call that was stopped resumes when it is made again.
     """
     if max_frames is not None and max_frames < 1:
         raise UsageError(f"max_frames must be at least 1, not {max_frames}.")
     media = list_media(inputs)
     drawings = _plan(media, Path(draw)) if draw else {}
-    media = list(drawings) or media
-    outputs = [*drawings.values(), *([Path(out)] if out else [])]
-    if out:
-        check_suffix(Path(out))
-    require_apart(outputs, (m.location for m in media if isinstance(m.location, Path)))
-    for folder in {path.parent for path in outputs}:
-        folder.mkdir(parents=True, exist_ok=True)
+    media = [medium for medium in media if medium in drawings or medium.error or not draw]
+    results_file = Path(out) if out else None
+    _prepare_outputs(media, list(drawings.values()), results_file)
 
     with ExitStack() as stack:
         is_live = any(medium.is_live for medium in media)
         signals = stack.enter_context(deferred_interrupts()) if is_live else []
+        journal = Journal()
+        if results_file and not is_live:
+            digest = job_digest(predictor, media, max_frames)
+            journal = stack.enter_context(open_journal(results_file, digest))
+            for path in [results_file, *(path for m, path in drawings.items() if m.is_video)]:
+                remove_partial_versions(path)
         shows_progress = bool(out) or not sys.stdout.isatty()
-        job = _Job(predictor, drawings, max_frames, signals, shows_progress)
+        job = _Job(predictor, drawings, max_frames, signals, shows_progress, journal)
         results = stack.enter_context(closing(job.results(media)))
         if first := next(results, None):  # With nothing to say, an earlier file stays.
-            _write(out, itertools.chain([first], results))
+            _write(results_file, itertools.chain([first], results))
+            job.tally.written += [results_file] if results_file else []
+            journal.clear()
         signals.clear()  # That is how a camera's video ends, and no failure.
     return job.tally
 
 
+def _prepare_outputs(media: list[Medium], drawings: list[Path], results_file: Path | None) -> None:
+    kinds = [(path, DRAWING) for path in drawings]
+    if results_file:
+        check_suffix(results_file)
+        kinds.append((results_file, RESULTS_FILE))
+    inputs = (m.location for m in media if isinstance(m.location, Path) and not m.error)
+    require_apart((path for path, _ in kinds), inputs)
+    for path, kind in kinds:
+        require_replaceable(path, kind)
+    for folder in {path.parent for path, _ in kinds}:
+        folder.mkdir(parents=True, exist_ok=True)
+
+
 def _plan(media: list[Medium], target: Path) -> dict[Medium, Path]:
     """The folder to draw into may lie among the inputs: what was drawn there before is none."""
-    drawings = plan_drawings(media, target)
+    readable = [medium for medium in media if not medium.error]
+    drawings = plan_drawings(readable, target) if readable else {}
     drawn = {path.resolve() for path in drawings.values() if path.stem.endswith(MARK)}
     kept = {m: path for m, path in drawings.items() if Path(str(m)).resolve() not in drawn}
     return kept or drawings
 
 
-def _write(out: str | Path | None, results: Iterable[FrameResult]) -> None:
+def _write(out: Path | None, results: Iterable[FrameResult]) -> None:
     if out:
-        write_results(Path(out), results)
+        write_results(out, results)
         return
     for result in results:
         print(result.to_json(), flush=True)
@@ -92,12 +115,15 @@ class _Job:
     max_frames: int | None
     signals: list[int]
     shows_progress: bool
+    journal: Journal
     tally: Tally = field(default_factory=Tally)
 
     def results(self, media: list[Medium]) -> Generator[FrameResult, None, None]:
         all_photos = not any(medium.is_video for medium in media)  # A video has its own bar.
         for medium in self._metered(media, len(media) * all_photos, "photos"):
             try:
+                if medium.error:
+                    raise GazekitError(medium.error)
                 yield from self._video(medium) if medium.is_video else self._photo(medium)
             except GazekitError as error:
                 message = str(error) if str(medium) in str(error) else f"{medium}: {error}"
@@ -106,23 +132,40 @@ class _Job:
                     note(message)
 
     def _photo(self, medium: Medium) -> Iterator[FrameResult]:
-        image = read_photo(Path(str(medium)))
-        faces = self.predictor(image)
-        yield self._counted(FrameResult(str(medium), 0, faces))
-        if path := self.drawings.get(medium):
-            write_picture(path, draw(image, faces))
+        source, path = str(medium), self.drawings.get(medium)
+        earlier = self.journal.recall(source, 0)
+        if earlier and not path:
+            yield self._counted(earlier.result)
+            return
+        image = read_photo(Path(source))
+        result = earlier.result if earlier else FrameResult(source, 0, self.predictor(image))
+        if not earlier:
+            self.journal.add(result)
+        yield self._counted(result)
+        if path:
+            write_picture(path, draw(image, result.faces))
+            self.tally.written.append(path)
 
     def _video(self, medium: Medium) -> Iterator[FrameResult]:
-        follow, path = self.predictor.video(), self.drawings.get(medium)
+        """Finished frames are decoded again: seeking is inexact, and a drawing is one stream."""
+        source, path = str(medium), self.drawings.get(medium)
+        track = ResumableTracker(self.predictor.finder)
         with open_video(medium) as video, ExitStack() as stack:
             write = stack.enter_context(video_writer(path, video.frames_a_second)) if path else None
             expected = min(video.stated_frames, self.max_frames or video.stated_frames)
             frames = self._metered(itertools.islice(video.frames, self.max_frames), expected)
             for number, image in enumerate(frames):
-                faces = follow(image)
+                if earlier := self.journal.recall(source, number):
+                    result = earlier.result
+                    track.load_state(earlier.tracker_state)
+                else:
+                    faces = self.predictor.from_landmarks(image, track(image))
+                    result = FrameResult(source, number, faces)
+                    self.journal.add(result, track.state())
                 if write:
-                    write(draw(image, faces))
-                yield self._counted(FrameResult(str(medium), number, faces))
+                    write(draw(image, result.faces))
+                yield self._counted(result)
+        self.tally.written += [path] if path else []
         if not self.signals and number + 1 < MIN_SHARE_OF_STATED_FRAMES * expected:
             raise GazekitError(
                 f"{medium} ends after {number + 1:,} of its {video.stated_frames:,} frames, whose "

@@ -10,6 +10,7 @@ import numpy as np
 from gazedata.errors import UsageError
 from gazedata.files import atomic_writer, write_csv
 from gazedata.geometry import rotation_to_euler
+from gazedata.ownership import FileKind
 
 from .predictor import Prediction
 
@@ -27,6 +28,13 @@ CSV_COLUMNS = {
     "head_roll_deg": ("head_roll_deg",),
     "screen_px": ("screen_x_px", "screen_y_px"),
 }
+CSV_HEADER = ["source", "frame", "face", *(c for names in CSV_COLUMNS.values() for c in names)]
+# A table to which the user has added a column is the user's.
+RESULTS_FILE = FileKind(
+    "a file of results from `gazekit predict`",
+    rb'\A\{"source": "[^\n]*", "frame": \d+, "faces": \[(\]\}\n|\{"box_px": )|'
+    + rf"\Asource,frame,face,box_left_px(,({'|'.join(CSV_HEADER)}))+\n".encode(),
+)
 
 
 @dataclass(frozen=True)
@@ -62,8 +70,7 @@ def check_suffix(path: Path) -> None:
 def write_results(path: Path, results: Iterable[FrameResult]) -> None:
     """Write each result as it comes. The file takes its name once it is whole."""
     if path.suffix.lower() == ".csv":
-        header = ["source", "frame", "face", *(c for names in CSV_COLUMNS.values() for c in names)]
-        write_csv(path, header, (row for result in results for row in _rows(result)))
+        write_csv(path, CSV_HEADER, (row for result in results for row in _rows(result)))
         return
     with atomic_writer(path) as file:
         file.writelines(f"{result.to_json()}\n".encode() for result in results)

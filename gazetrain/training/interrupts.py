@@ -1,20 +1,25 @@
-"""Letting the loop finish its step and save before Ctrl-C or a scheduler's SIGTERM acts."""
+"""Letting the loop finish its step and save before Ctrl-C, SIGTERM or SIGHUP acts."""
 
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+# Windows has no SIGHUP.
+STOP_SIGNALS = [
+    number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")
+]
+
 
 @contextmanager
 def deferred_interrupts() -> Iterator[list[int]]:
     """Yield a list that holds the signal once one has come; it acts when the block ends.
 
-    A second Ctrl-C acts at once. SIGTERM never does: a launcher may pass the same one on twice.
+    A second Ctrl-C acts at once. The others never do: a launcher or a shell may send one twice.
     """
     received: list[int] = []
     on_main_thread = threading.current_thread() is threading.main_thread()
-    watched = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+    watched = STOP_SIGNALS if on_main_thread else []
     earlier = {number: signal.getsignal(number) for number in watched}
     earlier = {
         n: handler for n, handler in earlier.items() if handler not in (None, signal.SIG_IGN)

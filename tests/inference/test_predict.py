@@ -185,9 +185,9 @@ def test_ctrl_c_ends_a_camera_and_keeps_its_results(predict, frames, monkeypatch
     assert frame_count("drawn.avi") == 4
 
     calls.clear()  # Half the results of a file must not pass for all of them.
-    earlier = sorted((path.name, path.read_bytes()) for path in Path().iterdir())
+    earlier = {path: path.read_bytes() for path in Path().glob("[!.]*")}
     predict(clip, "--out", "r.jsonl", "--draw", "drawn.avi", status=130)
-    assert sorted((path.name, path.read_bytes()) for path in Path().iterdir()) == earlier
+    assert {path: path.read_bytes() for path in Path().glob("[!.]*")} == earlier
 
 
 def test_a_folder_is_drawn_into_a_folder_even_among_its_inputs(predict, astronaut):
@@ -230,6 +230,7 @@ def test_wrong_calls_change_nothing(predict, words, message):
 
 
 def test_earlier_results_outlast_a_mistyped_input(predict):
-    Path("r.csv").write_text("earlier")
+    predict("a.jpg", "--out", "r.csv")
+    earlier = Path("r.csv").read_text()
     assert predict("b.jpg", "--out", "r.csv", status=1).stderr.count("b.jpg") == 1
-    assert Path("r.csv").read_text() == "earlier"
+    assert Path("r.csv").read_text() == earlier

@@ -1,5 +1,6 @@
 """Running the `gazekit` command."""
 
+import signal
 import subprocess
 import sys
 import time
@@ -9,6 +10,11 @@ from click.testing import CliRunner
 from gazekit_cli.main import gazekit
 
 PATIENCE_S = 120
+
+# A shell starts a background job with SIGINT ignored, and nohup with SIGHUP. Children inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda number, frame: None)
 
 
 def run(*arguments, status=0):
@@ -22,14 +28,16 @@ def start(*arguments, **options):
     """In a process group of its own."""
     command = [sys.executable, "-m", "gazekit_cli", *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(command, process_group=0, **pipes, **options)
+    return subprocess.Popen(command, process_group=0, **pipes | options)
 
 
-def wait_for(path, process):
+def wait_for(goal, process):
+    """Until a path exists, or a function returns something true."""
+    is_reached = goal if callable(goal) else goal.exists
     deadline_s = time.monotonic() + PATIENCE_S
-    while not path.exists():
+    while not is_reached():
         assert process.poll() is None, process.communicate()
-        assert time.monotonic() < deadline_s, f"{path} never appeared"
+        assert time.monotonic() < deadline_s, f"{goal} never came"
         time.sleep(0.005)
 
 
