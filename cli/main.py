@@ -82,10 +82,7 @@ def gazekit() -> None:
 
 
 def main() -> None:
-    for number in signal.Signals:
-        # nohup starts a command with SIGHUP ignored. Windows has no such signal.
-        if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, _stop)
+    _on_termination(_stop)
     if os.environ.get("RANK", "0") != "0" and "LOCAL_RANK" in os.environ:
         from gazedata.progress import console  # Under torchrun, only the first rank speaks.
 
@@ -93,10 +90,18 @@ def main() -> None:
     try:
         gazekit(prog_name="gazekit")
     finally:
+        _on_termination(signal.SIG_DFL)  # An exception in an exit handler would be printed.
         try:
             sys.stderr.flush()
         except OSError:  # Python would try again as it exits, and change the status to 120.
             sys.stderr = io.StringIO()
+
+
+def _on_termination(handler: Any) -> None:
+    for number in signal.Signals:
+        # nohup starts a command with SIGHUP ignored. Windows has no such signal.
+        if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, handler)
 
 
 def _stop(signal_number: int, frame: object) -> NoReturn:
