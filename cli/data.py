@@ -61,6 +61,7 @@ def synth(dataset: str, folder: Path, **options: Any) -> None:
     metavar="FRACTION",
     help="Fail if more of the frames than this are damaged.",
 )
+@click.option("--prune", is_flag=True, help="Remove the samples in OUT that RAW no longer gives.")
 @camera_options
 @workers_option
 @click.option(
@@ -74,7 +75,8 @@ def normalize(dataset: str, raw: Path, out: Path, **options: Any) -> None:
     DATASET is mpiifacegaze, gaze360, 300wlp or aflw2000 or, for faces that are already cut,
     mpiifacegaze-normalized, eth-xgaze or gazehub. RAW is its folder or its zip file.
     For your own pictures, DATASET is custom and RAW a CSV file; --camera, --fov and --screen are
-    for that alone. Run again, the command writes only what is missing or out of date.
+    for that alone. Run again, the command writes only what is missing or out of date, and
+    removes no sample without --prune.
     """
     from gazedata import normalize_dataset
     from gazedata.errors import counted
@@ -97,14 +99,16 @@ def normalize(dataset: str, raw: Path, out: Path, **options: Any) -> None:
         click.echo(f"  {unlevelled:,} kept unturned: no usable eye line")
     if manifest.labelled["gaze"] and (unlabelled := manifest.kept - manifest.labelled["gaze"]):
         click.echo(f"  {unlabelled:,} kept without a gaze label")
-    if summary.shards_removed:
-        removed = counted(summary.shards_removed, "shard")
-        click.echo(f"Removed {removed} whose frames are no longer listed")
+    if summary.samples_removed:
+        removed = counted(summary.samples_removed, "sample")
+        click.echo(f"Removed {removed} that the raw files no longer give")
     shards = counted(len(manifest.shards), "shard")
     if summary.shards_written:
         click.echo(f"Wrote {summary.shards_written:,} of {shards} to {out}")
     else:
         click.echo(f"{out} is up to date, with {shards}")
+    if summary.comparability:
+        click.echo(summary.comparability)
     print_training_step(out, manifest.labelled, manifest.settings.framing.size_px)
 
 

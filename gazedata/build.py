@@ -1,8 +1,8 @@
 """Normalize a whole download into shards: in parallel, resumably, and to the same bytes."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, as_completed
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields, replace
@@ -11,30 +11,41 @@ from pathlib import Path
 import numpy as np
 
 from .convert import convert
-from .errors import GazekitError, UsageError
+from .errors import GazekitError, UsageError, counted, shortlist
 from .files import claim_folder, write_atomically, write_csv
 from .plan import Share, plan_shards
-from .progress import progress
+from .progress import note, progress
 from .records import seal
 from .shards.journal import Journal, Outcome
+from .shards.losses import Identity, lost_samples
 from .shards.manifest import (
     FORMAT_VERSION,
     JOURNAL_NAME,
     MANIFEST_NAME,
+    MAX_MANIFEST_BYTES,
     OPTIONAL_LABELS,
     SKIPPED_NAME,
     Dataset,
     Manifest,
     Settings,
+    Shard,
     label_bit,
 )
 from .shards.sample import Sample
-from .shards.store import shard_fault
+from .shards.staging import (
+    STAGED_PREFIX,
+    find_whole,
+    is_foreign,
+    places,
+    plan_switch,
+    remove_staged,
+    rename_all,
+)
 from .shards.writer import write_shard
 from .sources import dataset_name, open_source, rendering_seed
 from .sources.base import Entry, Preset, Skip, Source
 from .sources.download import UNREADABLE
-from .workers import library_versions, worker_pool
+from .workers import library_versions, signals_deferred, worker_pool
 
 
 @dataclass(frozen=True)
@@ -44,7 +55,10 @@ class Summary:
     shards_written: int
     """The others were already there, whole and up to date."""
     shards_removed: int
-    """Those whose frames the download no longer lists."""
+    samples_removed: int
+    """Those that the raw files no longer give. Only `prune` removes any."""
+    comparability: str | None
+    """How these shards differ from those behind published tables, and how to get those."""
 
 
 @dataclass(frozen=True)
@@ -56,20 +70,18 @@ class Job:
     share: Share
     settings: Settings
     versions: dict[str, str]
-    earlier: Outcome | None
+    earlier: list[Outcome]
 
-    def run(self) -> Outcome | None:
-        """Write the shard, or return None if the earlier one is still right."""
-        folder, entries = self.path.parent, self.share.entries()
+    def run(self) -> tuple[Outcome, bool]:
+        """Stage the shard unless an earlier outcome still holds. Also says whether it did."""
+        entries = self.share.entries()
         inputs = self._inputs(entries)
-        if self.earlier and _still_holds(self.earlier, inputs, self.path):
-            return None
-        (folder / MANIFEST_NAME).unlink(missing_ok=True)
+        for outcome in self.earlier:
+            if _still_holds(outcome, inputs, self.path.parent):
+                return outcome, False
         skips: list[Skip] = []
-        shard = write_shard(self.path, self._samples(entries, skips))
-        if shard is None:
-            self.path.unlink(missing_ok=True)
-        return Outcome(self.path.name, inputs, shard, tuple(skips))
+        shard = write_shard(self.path, self._samples(entries, skips), staged=True)
+        return Outcome(self.path.name, inputs, shard, tuple(skips)), True
 
     def _inputs(self, entries: list[Entry]) -> str:
         files = dict.fromkeys(name for entry in entries for name in (entry.source, *entry.needs))
@@ -85,11 +97,11 @@ class Job:
                 yield result
 
 
-def _still_holds(outcome: Outcome, inputs: str, path: Path) -> bool:
+def _still_holds(outcome: Outcome, inputs: str, folder: Path) -> bool:
     # A read can fail for a passing reason, which leaves no mark on the file.
     if outcome.inputs != inputs or any(skip.reason == UNREADABLE for skip in outcome.skips):
         return False
-    return outcome.shard is None or shard_fault(path, outcome.shard) is None
+    return outcome.shard is None or find_whole(folder, outcome.shard) is not None
 
 
 def normalize_dataset(
@@ -106,13 +118,15 @@ def normalize_dataset(
     workers: int | None = None,
     scheduler: str | None = None,
     max_damaged: float = 0.01,
+    prune: bool = False,
 ) -> Summary:
     """Normalize the download `raw` into shards in the folder `out`.
 
     The preset defaults to "normalized". Faces that are already cut have only the one they came in.
     For "custom", `raw` is the table, and `camera`, `fov_deg` and `screen` describe its set-up.
-    Called again, it writes only the shards that are missing, damaged or out of date. It fails,
-    keeping its shards, if more than the fraction `max_damaged` of the frames cannot be used.
+    Called again, it writes only the shards that are missing, damaged or out of date. It fails
+    if more than the fraction `max_damaged` of the frames cannot be used or, without `prune`, if the
+    folder would lose a sample. The folder's earlier shards then stay, and new ones are not lost.
     The work goes to `workers` local processes, or to the Dask cluster at the address `scheduler`.
     """
     name, folder = dataset_name(dataset), Path(out)
@@ -132,44 +146,67 @@ def normalize_dataset(
     seed = rendering_seed(source.download)
     licence = source.licence if seed is None else "no dataset's terms apply: the faces are rendered"
     origin = Dataset(name, source.title, source.family, licence, seed, source.already_cut)
+    for remark in source.passed_over():
+        note(f"{source.download}: {remark}")
     plan, skips = plan_shards(source)
 
     with claim_folder(folder, MANIFEST_NAME, JOURNAL_NAME):
         journal, versions = Journal(folder, origin, settings), library_versions()
-        removed = _adopt_plan(folder, journal, plan)
+        held = journal.held()
+        if not prune:
+            _refuse_other_subjects(folder, held, plan)
+        _claim_names(folder, journal, plan)
+        if journal.manifest:  # Undo a switch that was killed halfway.
+            rename_all(plan_switch(folder, held, journal.files))
+
+        earlier = defaultdict(list)
+        for outcome in journal.outcomes:
+            earlier[outcome.name].append(outcome)
         place = folder.absolute()  # A cluster's workers run in other folders.
         jobs = [
-            Job(place / shard, source, share, settings, versions, journal.outcomes.get(shard))
+            Job(place / shard, source, share, settings, versions, earlier[shard])
             for shard, share in plan.items()
         ]
         with _pool(workers, scheduler, source, place, len(jobs)) as pool:
-            written = _run(jobs, pool, journal, f"Normalizing {origin}")
-        journal.rewrite(plan)
+            outcomes, written = _run(jobs, pool, journal, f"Normalizing {origin}")
 
-        outcomes = [journal.outcomes[shard] for shard in plan]
         skips += [skip for outcome in outcomes for skip in outcome.skips]
         manifest = _manifest(origin, settings, versions, outcomes, skips)
         manifest = replace(manifest, screens=source.screens())
         damaged = [skip for skip in skips if skip.kind == "damaged"]
-        _finish(folder, manifest, skips, damaged, max_damaged)
-    return Summary(manifest, damaged, written, removed)
+        lost = lost_samples(folder, held, manifest.shards)
+        if problems := _problems(manifest, damaged, max_damaged, [] if prune else lost):
+            raise _failure(folder, journal, skips, problems)
+        _claim_names(folder, journal, plan)  # Hours may have passed.
+        written |= _switch(folder, journal, manifest, outcomes, skips)
+    removed = {shard.name for shard in held} - {shard.name for shard in manifest.shards}
+    comparability = source.comparability(preset)
+    return Summary(manifest, damaged, len(written), len(removed), len(lost), comparability)
 
 
-def _adopt_plan(folder: Path, journal: Journal, plan: dict[str, Share]) -> int:
-    """Remove the shards that the plan no longer has, and return their number."""
-    shards = [outcome.shard for outcome in journal.outcomes.values() if outcome.shard]
-    earlier = {group.subject for shard in shards for group in shard.groups}
-    if earlier and not any(share.subjects & earlier for share in plan.values()):
+def _refuse_other_subjects(folder: Path, held: Sequence[Shard], plan: dict[str, Share]) -> None:
+    """This loss can be seen before any work is done."""
+    subjects = {group.subject for shard in held for group in shard.groups}
+    if subjects and not any(share.subjects & subjects for share in plan.values()):
         raise GazekitError(
-            f"{folder} holds the shards of another download, which has none of these subjects. "
-            "Name another output folder."
+            f"{folder} holds the shards of {shortlist(sorted(subjects), 3)}, and the raw files "
+            "have none of these subjects. Restore the raw files, name another output folder, or "
+            "pass --prune to replace those shards."
         )
-    stale = [path for path in folder.glob("*.tar") if path.name in journal.files - plan.keys()]
-    journal.rewrite(journal.files | plan.keys())
-    for path in stale:
-        (folder / MANIFEST_NAME).unlink(missing_ok=True)
-        path.unlink()
-    return len(stale)
+
+
+def _claim_names(folder: Path, journal: Journal, plan: dict[str, Share]) -> None:
+    """Record the planned names as ours, unless a file that gazekit did not write has one."""
+    tars = folder.glob("*.tar")
+    others = {path.name for path in tars if path.name not in journal.files or is_foreign(path)}
+    needed = plan.keys() | {s.name for s in journal.held() if places(folder, s)[0].exists()}
+    folded = {name.lower() for name in needed}  # Some file systems ignore the letter case.
+    if taken := [name for name in others if name.lower() in folded]:
+        raise GazekitError(
+            f"{folder / min(taken)} has the name of a shard, but this command did not write it. "
+            "Move it away, or name another output folder."
+        )
+    journal.rewrite((journal.files | plan.keys()) - others, journal.outcomes)
 
 
 def _pool(
@@ -182,19 +219,26 @@ def _pool(
     return cluster_pool(scheduler, source.download, folder)
 
 
-def _run(jobs: list[Job], pool: Executor, journal: Journal, title: str) -> int:
-    """Run the jobs, and return how many shards they wrote."""
+def _run(
+    jobs: list[Job], pool: Executor, journal: Journal, title: str
+) -> tuple[list[Outcome], set[str]]:
+    """The jobs' outcomes in their order, and the names of the shards that they wrote."""
     # The small jobs go last, so that every worker is busy to the end.
     by_size = sorted(jobs, key=lambda job: -job.share.count)
-    sizes = {pool.submit(job.run): job.share.count for job in by_size}
-    written = 0
-    with progress(title, sum(sizes.values()), "frames") as meter:
-        for future in as_completed(sizes):
-            if outcome := future.result():
+    futures = {pool.submit(job.run): job for job in by_size}
+    outcomes, written = {}, set()
+    with progress(title, sum(job.share.count for job in jobs), "frames") as meter:
+        for future in as_completed(futures):
+            job, (outcome, is_new) = futures[future], future.result()
+            outcomes[outcome.name] = outcome
+            if is_new and outcome not in job.earlier:
                 journal.add(outcome)
-                written += outcome.shard is not None
-            meter.advance(sizes[future])
-    return written
+            if is_new and outcome.shard:
+                written.add(outcome.name)
+                if not (journal.manifest or job.earlier or job.path.exists()):
+                    rename_all([places(job.path.parent, outcome.shard)])  # It displaces nothing.
+            meter.advance(job.share.count)
+    return [outcomes[job.path.name] for job in jobs], written
 
 
 def _manifest(
@@ -219,28 +263,67 @@ def _manifest(
     )
 
 
-def _finish(
-    folder: Path, manifest: Manifest, skips: list[Skip], damaged: list[Skip], max_damaged: float
-) -> None:
-    """Write the list of skips and then, if the download was good enough, the manifest."""
-    path, text = folder / MANIFEST_NAME, seal(manifest, FORMAT_VERSION)
-    was_finished = path.exists() and path.read_bytes() == text.encode()
-    if not was_finished:
-        path.unlink(missing_ok=True)
-    columns = [field.name for field in fields(Skip)]
-    write_csv(folder / SKIPPED_NAME, columns, (vars(skip).values() for skip in skips))
-    if was_finished:
-        return
+def _problems(
+    manifest: Manifest, damaged: list[Skip], max_damaged: float, lost: list[Identity]
+) -> list[str]:
+    """Why `manifest` must not become the folder's, each with its remedy."""
+    problems = []
     if len(damaged) > max_damaged * manifest.listed:
-        raise GazekitError(
+        problems.append(
             f"{len(damaged):,} of {manifest.listed:,} frames are damaged, above the limit of "
-            f"{100 * max_damaged:g}%. The first is {damaged[0]}; {folder / SKIPPED_NAME} lists "
-            "them all. Complete or mend the raw files, or raise --max-damaged, "
-            "and run the command again. The finished shards are kept."
+            f"{100 * max_damaged:g}%. The first is {damaged[0]}. Restore or fix the raw files"
+            f"{', or raise --max-damaged' if manifest.kept else ''}."
         )
-    if not manifest.kept:
+    elif not manifest.kept:
+        problems.append(f"None of the {manifest.listed:,} listed frames can be kept.")
+    if lost and manifest.kept:
+        subjects = shortlist(sorted({sample.subject for sample in lost}), 3)
+        example = f", such as {lost[0].key}" if lost[0].key else ""
+        problems.append(
+            f"The raw files no longer give {len(lost):,} of the folder's samples (of {subjects}"
+            f"{example}). Restore them, name another output folder, or pass --prune to remove "
+            "those samples."
+        )
+    return problems
+
+
+def _failure(
+    folder: Path, journal: Journal, skips: list[Skip], problems: list[str]
+) -> GazekitError:
+    """List the skips, apart from those of a finished set, and say what state the folder is in."""
+    path = folder / (STAGED_PREFIX + SKIPPED_NAME if journal.manifest else SKIPPED_NAME)
+    _write_skips(path, skips)
+    listed = [f"{path} lists the {counted(len(skips), 'skipped frame')}."] if skips else []
+    state = "keeps its earlier shards and manifest" if journal.manifest else "is unfinished"
+    outcome = f"{folder} {state}. No shard was removed, and the next run reuses any new ones."
+    return GazekitError(" ".join([*problems, *listed, outcome]))
+
+
+def _switch(
+    folder: Path, journal: Journal, manifest: Manifest, outcomes: list[Outcome], skips: list[Skip]
+) -> set[str]:
+    """Make `manifest` the folder's, and return the names of the shards that this brought in."""
+    path, content = folder / MANIFEST_NAME, seal(manifest, FORMAT_VERSION).encode()
+    if len(content) > MAX_MANIFEST_BYTES:
         raise GazekitError(
-            f"None of the {manifest.listed:,} listed frames can be kept. "
-            f"{folder / SKIPPED_NAME} says why."
+            f"{path} would be above the limit of {MAX_MANIFEST_BYTES >> 20} MiB. "
+            "Normalize the dataset in parts, each into its own folder."
         )
-    write_atomically(path, text)
+    renames = plan_switch(folder, manifest.shards, journal.files)
+    names = {shard.name for shard in manifest.shards}
+    # Both are written before the first rename, so that a full disk cannot stop the switch halfway.
+    staged_skips, staged = (folder / (STAGED_PREFIX + n) for n in (SKIPPED_NAME, MANIFEST_NAME))
+    _write_skips(staged_skips, skips)
+    renames.append((staged_skips, folder / SKIPPED_NAME))
+    if not (path.exists() and path.read_bytes() == content):
+        write_atomically(staged, content)
+        renames.append((staged, path))
+    with signals_deferred():
+        rename_all(renames)
+    journal.rewrite(names, outcomes)
+    remove_staged(folder)
+    return names & {new.name for _, new in renames}
+
+
+def _write_skips(path: Path, skips: list[Skip]) -> None:
+    write_csv(path, [field.name for field in fields(Skip)], (vars(s).values() for s in skips))

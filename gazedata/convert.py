@@ -1,6 +1,7 @@
 """From listed entries to normalized samples. Every entry becomes a sample or a skip."""
 
 import math
+from collections import deque
 from collections.abc import Iterator, Sequence
 
 import cv2
@@ -14,18 +15,22 @@ from .shards.sample import Sample, content_hash
 from .sources.base import Crop, Entry, Filtered, Frame, Skip, Source, require_finite
 from .sources.download import UNDECODABLE, BadFile
 
-GEOMETRY_BATCH = 32
+GEOMETRY_BATCH, MAX_BATCH_BYTES = 32, 64 * 1024**2
 MIN_LENGTH = 1e-3
 MIN_PX_PER_MM = 0.01
 
 
 def convert(source: Source, entries: Sequence[Entry], framing: Framing) -> Iterator[Sample | Skip]:
-    decode = ReusingDecoder()
-    for start in range(0, len(entries), GEOMETRY_BATCH):
-        loaded = []
-        for entry in entries[start : start + GEOMETRY_BATCH]:
+    decode, waiting = ReusingDecoder(), deque(entries)
+    while waiting:
+        loaded, size_bytes = [], 0
+        for _ in range(GEOMETRY_BATCH):
+            if not waiting or size_bytes > MAX_BATCH_BYTES:
+                break
+            entry = waiting.popleft()
             try:
-                loaded.append((entry, _load(source, entry)))
+                loaded.append((entry, item := _load(source, entry)))
+                size_bytes += _raw_content(item).nbytes
             except Filtered as rule:
                 yield Skip(entry.source, "filtered", str(rule), entry.place)
             except BadFile as bad:
@@ -43,13 +48,13 @@ def convert(source: Source, entries: Sequence[Entry], framing: Framing) -> Itera
                 yield Skip(entry.source, "damaged", UNDECODABLE, entry.source, str(error))
             else:
                 origin = entry.source, entry.subject, entry.split
-                yield Sample(entry.key, jpeg, *origin, labels, _raw_hash(item))
+                yield Sample(entry.key, jpeg, *origin, labels, content_hash(_raw_content(item)))
 
 
-def _raw_hash(item: Frame | Crop) -> int:
+def _raw_content(item: Frame | Crop) -> memoryview:
     raw = item.jpeg if isinstance(item, Frame) else item.picture
-    return content_hash(
-        np.ascontiguousarray(raw).data if isinstance(raw, np.ndarray) else raw.content
+    return (
+        np.ascontiguousarray(raw).data if isinstance(raw, np.ndarray) else memoryview(raw.content)
     )
 
 

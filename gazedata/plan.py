@@ -4,11 +4,16 @@ import marshal
 import zlib
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
+import numpy as np
+
+from .errors import GazekitError
 from .sources.base import Entry, Skip, Source, make_key
 
 SHARD_ENTRIES = 500
+MAX_FRAMES = 2_000_000  # ETH-XGaze has 1,083,492.
+_ATOMS = {str, bytes, int, float, bool, type(None)}
 _STABLE_MARSHAL = 2  # Later versions also record which objects are shared.
 
 
@@ -22,18 +27,42 @@ class Share:
 
     @classmethod
     def of(cls, entries: list[Entry]) -> Self:
-        packed = zlib.compress(marshal.dumps(list(map(tuple, entries)), _STABLE_MARSHAL), level=1)
+        rows = [_builtin(tuple(entry), entry.place) for entry in entries]
+        packed = zlib.compress(marshal.dumps(rows, _STABLE_MARSHAL), level=1)
         return cls(len(entries), frozenset(entry.subject for entry in entries), packed)
 
     def entries(self) -> list[Entry]:
         return list(map(Entry._make, marshal.loads(zlib.decompress(self.packed))))
 
 
+def _builtin(value: Any, place: str) -> Any:
+    """`value` in types that come back as they were. marshal turns any buffer into plain bytes."""
+    kind = type(value)
+    if kind in (tuple, list):
+        if _ATOMS.issuperset(map(type, value)):
+            return value
+        return kind([item if type(item) in _ATOMS else _builtin(item, place) for item in value])
+    if kind is dict:
+        keys, values = _builtin([*value], place), _builtin([*value.values()], place)
+        return dict(zip(keys, values, strict=True))
+    if isinstance(value, np.generic) and type(value.item()) in _ATOMS:
+        return value.item()
+    raise GazekitError(
+        f"{place}: its entry holds a value of type {kind.__name__}. A source's entries take "
+        "numbers, strings, bytes, tuples, lists and dicts: give an array as array.tolist()."
+    )
+
+
 def plan_shards(source: Source) -> tuple[dict[str, Share], list[Skip]]:
     """Each shard's name and share, and the frames that the listing alone rules out."""
     shares: dict[str, list[Share]] = defaultdict(list)
     waiting, skips, keys = defaultdict(list), [], set()
-    for entry in source.entries():
+    for count, entry in enumerate(source.entries(), start=1):
+        if count > MAX_FRAMES:
+            raise GazekitError(
+                f"{source.download} lists more than {MAX_FRAMES:,} frames. Normalize it in parts, "
+                "each into its own folder, and repeat --shards to train on them all."
+            )
         if isinstance(entry, Skip):
             skips.append(entry)
         elif entry.key in keys:

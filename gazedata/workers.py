@@ -16,6 +16,8 @@ import simplejpeg
 
 from .errors import GazekitError, UsageError
 
+MAX_WINDOWS_WORKERS = 61  # ProcessPoolExecutor refuses more there.
+
 
 def available_cores() -> int:
     """The cores that this process may use, which a scheduler may set below the machine's."""
@@ -40,6 +42,8 @@ def worker_pool(workers: int | None, jobs: int) -> Iterator[Executor]:
     if workers is not None and workers < 1:
         raise UsageError(f"workers must be at least 1, not {workers}.")
     count = min(workers or available_cores(), jobs)
+    if sys.platform == "win32":
+        count = min(count, MAX_WINDOWS_WORKERS)
     pool: Executor
     if count <= 1:
         pool = ThreadPoolExecutor(1)
@@ -48,8 +52,8 @@ def worker_pool(workers: int | None, jobs: int) -> Iterator[Executor]:
         context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
         pool = ProcessPoolExecutor(count, context, initializer=_prepare_worker)
     try:
-        with _signals_deferred():
-            pool.submit(int)  # The first job starts the workers.
+        with signals_deferred():
+            pool.submit(int)  # This starts the workers. Half started, they cannot be shut down.
         yield pool
     except BrokenExecutor as error:
         raise GazekitError(
@@ -61,8 +65,8 @@ def worker_pool(workers: int | None, jobs: int) -> Iterator[Executor]:
 
 
 @contextmanager
-def _signals_deferred() -> Iterator[None]:
-    """Hold back Ctrl-C and SIGTERM. A half-started pool cannot be shut down cleanly."""
+def signals_deferred() -> Iterator[None]:
+    """Hold back Ctrl-C and SIGTERM, for a short step that must not be left half done."""
     caught: list[int] = []
     may_handle = threading.current_thread() is threading.main_thread()
     handlers = {

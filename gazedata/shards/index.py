@@ -1,7 +1,7 @@
 """Reading any sample of a shard folder directly, through the manifest's offset index."""
 
 import fnmatch
-import itertools
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -24,7 +24,7 @@ from .urls import parse_location
 
 Mask = NDArray[np.bool_]
 
-MAX_PATTERN_NAMES = 1_000_000
+MAX_PATTERN_NAMES = 100_000
 
 
 class Shards:
@@ -54,14 +54,13 @@ class Shards:
         shard = self._shard_of[position]
         follows = position > 0 and self._shard_of[position - 1] == shard
         start = int(self._rows["end"][position - 1]) if follows else 0
-        path = self.folder.path(self.shards[shard])
+        stop = int(self._rows["end"][position])
         try:
-            with path.open("rb", buffering=0) as file:
-                file.seek(start)
-                return Sample.from_tar(file.read(int(self._rows["end"][position]) - start))
+            return Sample.from_tar(self.folder.read(self.shards[shard], start, stop))
         except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise GazekitError(
-                f"{path} cannot be read at byte {start}: {error}. {REBUILD}"
+                f"{self.folder}/{self.shards[shard].name} cannot be read at byte {start}: "
+                f"{error}. {REBUILD}"
             ) from None
 
     @property
@@ -163,15 +162,20 @@ def open_shards(location: str | Path, *, verify: bool = True, offline: bool = Fa
     if not manifest.shards:
         raise GazekitError(f"{folder} has no shards. {REBUILD}")
     chosen = _matching(manifest.shards, folder, pattern) if pattern else manifest.shards
-    if verify and isinstance(folder, LocalFolder):
-        folder.verify(chosen)
+    if isinstance(folder, LocalFolder):
+        (folder.verify if verify else folder.trust)(chosen)
     return Shards(folder, manifest, chosen, pattern)
 
 
 def _matching(shards: tuple[Shard, ...], folder: Store, pattern: str) -> tuple[Shard, ...]:
+    if not _most_names(pattern) <= MAX_PATTERN_NAMES:
+        raise UsageError(
+            f"The braces in {folder}/{pattern} stand for more than {MAX_PATTERN_NAMES:,} names. "
+            "Narrow them, or use *."
+        )
     try:
-        globs = list(itertools.islice(braceexpand(pattern), MAX_PATTERN_NAMES))
-    except ValueError:
+        globs = dict.fromkeys(braceexpand(pattern, escape=False))
+    except (ValueError, RecursionError):
         raise UsageError(f"The braces in {folder}/{pattern} do not pair up.") from None
     names = {shard.name for shard in shards}
     chosen: set[str] = set()
@@ -183,3 +187,16 @@ def _matching(shards: tuple[Shard, ...], folder: Store, pattern: str) -> tuple[S
             )
         chosen.update(matches)
     return tuple(shard for shard in shards if shard.name in chosen)
+
+
+def _most_names(pattern: str) -> float:
+    """An upper bound, because `braceexpand` builds whole ranges before it gives the first name."""
+    count = 1.0
+    while inner := re.search(r"\{([^{}]*)\}", pattern):
+        if ends := re.fullmatch(r"(-?\d+|[A-Za-z])\.\.(-?\d+|[A-Za-z])(\.\.-?\d+)?", inner[1]):
+            first, last = (ord(end) if end.isalpha() else float(end) for end in ends.group(1, 2))
+            count *= abs(last - first) + 1
+        else:
+            count *= inner[1].count(",") + 1
+        pattern = pattern[: inner.start()] + pattern[inner.end() :]
+    return count

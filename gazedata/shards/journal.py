@@ -37,42 +37,50 @@ class Header:
 
 
 class Journal:
-    """A header and then one outcome a line, each with its checksum. A torn line is ignored."""
+    """A header and then one outcome a line, each with its checksum. A torn line is ignored.
+
+    Until a command succeeds, a name keeps all its outcomes, the oldest first.
+    """
 
     def __init__(self, folder: Path, dataset: Dataset, settings: Settings) -> None:
         """Read what is there, refusing a folder that was begun with other settings."""
         self._path = folder / JOURNAL_NAME
         self._dataset, self._settings = dataset, settings
-        self.outcomes: dict[str, Outcome] = {}
+        self.outcomes: list[Outcome] = []
         self.files: set[str] = set()
+        self.manifest = read_manifest(folder) if (folder / MANIFEST_NAME).exists() else None
         if earlier := self._read():
             began = _choices(earlier.dataset, earlier.settings)
             require_same(folder, began, _choices(dataset, settings))
-            self.files = set(earlier.files)
+            self.files = {*earlier.files, *(o.name for o in self.outcomes if o.shard)}
 
-    def rewrite(self, files: Iterable[str]) -> None:
-        """Own just `files` from now on, and keep only their outcomes."""
-        self.files = set(files)
+    def held(self) -> tuple[Shard, ...]:
+        """The folder's shards: the manifest's, or else the first that each name had."""
+        if self.manifest:
+            return self.manifest.shards
+        return tuple({o.name: o.shard for o in reversed(self.outcomes) if o.shard}.values())[::-1]
+
+    def rewrite(self, files: Iterable[str], outcomes: Iterable[Outcome]) -> None:
+        """Own just `files` from now on, and keep just `outcomes`."""
+        self.files, self.outcomes = set(files), list(outcomes)
         header = Header(self._dataset, self._settings, tuple(sorted(self.files)))
-        kept = [self.outcomes[name] for name in header.files if name in self.outcomes]
-        write_atomically(self._path, "".join(map(_line, [header, *kept])))
+        write_atomically(self._path, "".join(map(_line, [header, *self.outcomes])))
 
     def add(self, outcome: Outcome) -> None:
-        self.outcomes[outcome.name] = outcome
+        self.outcomes.append(outcome)
         with writing(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(_line(outcome))
 
     def _read(self) -> Header | None:
-        folder = self._path.parent
         lines = self._path.read_bytes().splitlines() if self._path.is_file() else []
         for line in lines[1:]:
             with contextlib.suppress(ValueError, RecursionError):
-                outcome = parse(Outcome, _record(line))
-                self.outcomes[outcome.name] = outcome
-        if (folder / MANIFEST_NAME).exists():  # Also refuses a newer format.
-            manifest = read_manifest(folder)
-            names = tuple(shard.name for shard in manifest.shards)
-            return Header(manifest.dataset, manifest.settings, (*names, *self.outcomes))
+                self.outcomes.append(parse(Outcome, _record(line)))
+        if manifest := self.manifest:
+            # The journal must know these too, in case the manifest is lost.
+            known = {outcome.shard for outcome in self.outcomes}
+            self.outcomes[:0] = [Outcome(s.name, "", s, ()) for s in self.held() if s not in known]
+            return Header(manifest.dataset, manifest.settings, ())
         try:
             return parse(Header, _record(lines[0])) if lines else None
         except (ValueError, RecursionError):
@@ -80,7 +88,10 @@ class Journal:
 
 
 def _choices(dataset: Dataset, settings: Settings) -> dict[str, object]:
-    return {"dataset": dataset.name, "seed": dataset.rendering_seed} | vars(settings)
+    choices = {"dataset": dataset.name, "seed": dataset.rendering_seed} | vars(settings)
+    if dataset.already_cut:  # There it describes the download, and is no option.
+        del choices["evaluation_lists"]
+    return choices
 
 
 def _line(record: object) -> str:

@@ -17,6 +17,7 @@ from ..sources.base import Preset, Split
 FORMAT_VERSION = 1
 MANIFEST_NAME, SKIPPED_NAME, JOURNAL_NAME = "manifest.json", "skipped.csv", ".journal.jsonl"
 REBUILD = "Run the `gazekit normalize` command that made it again."
+MAX_MANIFEST_BYTES = 128 * 1024**2  # ETH-XGaze's million samples take 35 MB.
 
 OPTIONAL_LABELS = ("gaze", "head_rotation", "eye_centers_px")
 INDEX_ROW = np.dtype([("end", "<u4"), ("group", "<u2"), ("labels", "u1")])
@@ -148,6 +149,11 @@ def label_bit(label: str) -> int:
 def read_manifest(folder: Path) -> Manifest:
     if (folder / MANIFEST_NAME).is_file():
         remedy = f"Delete it. {REBUILD}"
+        if (folder / MANIFEST_NAME).stat().st_size > MAX_MANIFEST_BYTES:
+            raise GazekitError(
+                f"{folder / MANIFEST_NAME} is above the limit of {MAX_MANIFEST_BYTES >> 20} MiB. "
+                "Normalize the dataset in parts, each into its own folder."
+            )
         return unseal(Manifest, folder / MANIFEST_NAME, FORMAT_VERSION, remedy)
     if (folder / JOURNAL_NAME).exists():
         raise GazekitError(f"{folder} is unfinished: it has no {MANIFEST_NAME}. {REBUILD}")

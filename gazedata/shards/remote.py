@@ -11,10 +11,18 @@ from pathlib import Path
 from ..errors import GazekitError, counted
 from ..files import LOCK_NAME, atomic_path, cache_folder, remove_partial_files, writing
 from ..progress import note
-from ..records import MAX_DOCUMENT_BYTES, digest, unseal
+from ..records import digest, unseal
 from ..workers import available_cores
-from .manifest import FORMAT_VERSION, MANIFEST_NAME, Manifest, Shard, read_manifest
-from .store import Store, for_each, shard_fault
+from .manifest import (
+    FORMAT_VERSION,
+    MANIFEST_NAME,
+    MAX_MANIFEST_BYTES,
+    Manifest,
+    Shard,
+    read_manifest,
+)
+from .staging import shard_fault
+from .store import Store, for_each
 from .urls import Url
 
 PARALLEL_DOWNLOADS = 8
@@ -41,17 +49,19 @@ class RemoteFolder(Store):
 
         transfer = Transfer(self._url)
         with self._locked(), atomic_path(self._cache / MANIFEST_NAME) as partial:
-            transfer.download(MANIFEST_NAME, partial, MAX_DOCUMENT_BYTES, lambda path: None)
+            transfer.download(MANIFEST_NAME, partial, MAX_MANIFEST_BYTES, lambda path: None)
             try:
                 return unseal(Manifest, partial, FORMAT_VERSION, "Upload it again.")
             except GazekitError as error:
                 shown = f"{self}/{MANIFEST_NAME}"
                 raise GazekitError(str(error).replace(str(partial), shown)) from None
 
-    def path(self, shard: Shard) -> Path:
+    def read(self, shard: Shard, start: int, stop: int) -> bytes:
         if shard.name not in self._checked:
             fetch_together([(self, [shard])])
-        return self._file(shard)
+        with self._file(shard).open("rb", buffering=0) as file:
+            file.seek(start)
+            return file.read(stop - start)
 
     def absent_bytes(self, shards: Sequence[Shard]) -> int:
         return sum(shard.size_bytes for shard in shards if not self._file(shard).exists())

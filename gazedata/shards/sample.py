@@ -4,7 +4,7 @@ import hashlib
 import json
 import tarfile
 from dataclasses import dataclass, field
-from typing import Self
+from typing import IO, Self
 
 import numpy as np
 
@@ -77,6 +77,12 @@ class Sample:
 def content_hash(content: bytes | memoryview) -> int:
     """The first 8 bytes of the SHA-256, as a big-endian number."""
     return int.from_bytes(hashlib.sha256(content).digest()[:8])
+
+
+def read_key(tar: IO[bytes], start: int) -> str:
+    """The key of the sample at that offset."""
+    tar.seek(start)
+    return tar.read(_NAME.stop).rstrip(b"\0").decode(errors="replace").removesuffix(".jpg")
 
 
 def _member(name: str, content: bytes) -> bytes:

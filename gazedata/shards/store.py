@@ -1,15 +1,20 @@
 """Where the tar files of a shard folder lie, and whether they are what the manifest says."""
 
+import hashlib
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
 from ..errors import GazekitError
-from ..files import sha256_of
 from ..progress import progress
 from ..workers import available_cores
 from .manifest import REBUILD, Manifest, Shard, read_manifest
+from .staging import places, shard_fault
+
+Stamp = tuple[int, ...]
 
 
 class Store(Protocol):
@@ -20,8 +25,8 @@ class Store(Protocol):
 
     def manifest(self) -> Manifest: ...
 
-    def path(self, shard: Shard) -> Path:
-        """The local file to read."""
+    def read(self, shard: Shard, start: int, stop: int) -> bytes:
+        """These bytes of the shard that the manifest describes, and never of another."""
 
     def absent_bytes(self, shards: Sequence[Shard]) -> int:
         """What `fetch` would add to the disk."""
@@ -33,6 +38,8 @@ class Store(Protocol):
 class LocalFolder(Store):
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._accepted: dict[str, tuple[Path, Stamp]] = {}
+        """By name, where each shard was found, and that file's stamp at the time."""
 
     def __str__(self) -> str:
         return str(self._folder)
@@ -47,8 +54,30 @@ class LocalFolder(Store):
             )
         return read_manifest(self._folder)
 
-    def path(self, shard: Shard) -> Path:
-        return self._folder / shard.name
+    def read(self, shard: Shard, start: int, stop: int) -> bytes:
+        # No file stays open: there may be thousands, and `normalize` must be able to replace them.
+        if accepted := self._accepted.get(shard.name):
+            with suppress(FileNotFoundError), accepted[0].open("rb", buffering=0) as file:
+                file.seek(start)
+                content = file.read(stop - start)
+                if _stamp(os.fstat(file.fileno())) == accepted[1]:
+                    return content
+        return self._check_and_read(shard, start, stop)
+
+    def _check_and_read(self, shard: Shard, start: int, stop: int) -> bytes:
+        """A file that was touched, moved or written again may still have the same bytes."""
+        for path in filter(Path.is_file, places(self._folder, shard)):
+            with suppress(FileNotFoundError), path.open("rb") as file:
+                stamp = _stamp(os.fstat(file.fileno()))
+                if hashlib.file_digest(file, "sha256").hexdigest() == shard.sha256:
+                    self._accepted[shard.name] = path, stamp
+                    file.seek(start)
+                    return file.read(stop - start)
+        raise GazekitError(
+            f"{self._folder / shard.name} is no longer the shard that the manifest described when "
+            "the folder was opened: it was rebuilt, changed or removed. Start again once nothing "
+            "writes to the folder."
+        )
 
     def absent_bytes(self, shards: Sequence[Shard]) -> int:
         return 0
@@ -60,18 +89,24 @@ class LocalFolder(Store):
         """A tar that is cut or altered does not say so."""
         for_each(self._verify, shards, f"Checking {self}", available_cores())
 
+    def trust(self, shards: Sequence[Shard]) -> None:
+        """Accept the files as they are now, unhashed. A later change is still noticed."""
+        for shard in shards:
+            for path in filter(Path.is_file, places(self._folder, shard)):
+                if (status := path.stat()).st_size == shard.size_bytes:
+                    self._accepted.setdefault(shard.name, (path, _stamp(status)))
+
     def _verify(self, shard: Shard) -> None:
-        if fault := shard_fault(self.path(shard), shard):
-            raise GazekitError(f"{self.path(shard)} {fault}. {REBUILD}")
+        for path in places(self._folder, shard):
+            stamp = _stamp(path.stat()) if path.exists() else ()
+            if not (fault := shard_fault(path, shard)):
+                self._accepted[shard.name] = path, stamp
+                return
+        raise GazekitError(f"{path} {fault}. {REBUILD}")
 
 
-def shard_fault(path: Path, shard: Shard) -> str | None:
-    """How the file differs from its record, if it does."""
-    if not path.is_file():
-        return "is missing"
-    if (size_bytes := path.stat().st_size) != shard.size_bytes:
-        return f"has {size_bytes:,} bytes where the manifest says {shard.size_bytes:,}"
-    return None if sha256_of(path) == shard.sha256 else "does not match its hash in the manifest"
+def _stamp(status: os.stat_result) -> Stamp:
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def for_each(

@@ -6,46 +6,60 @@ The tar is built from `tarfile`'s headers because importing `webdataset` imports
 import base64
 import hashlib
 import itertools
+import os
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
-from ..files import atomic_writer
+from ..files import partial_path, writing
 from ..sources.base import Split
 from .manifest import HASH_ROW, INDEX_ROW, OPTIONAL_LABELS, Group, Shard, label_bit
 from .sample import BLOCK_BYTES, Sample, content_hash
+from .staging import staged_path
 
 END_OF_TAR = bytes(2 * BLOCK_BYTES)
 
 
-def write_shard(path: Path, samples: Iterable[Sample]) -> Shard | None:
-    """Write the samples to a tar file. Without any, write nothing and return None."""
+def write_shard(path: Path, samples: Iterable[Sample], staged: bool = False) -> Shard | None:
+    """Write a tar file to `path`, or to its staged path. Without any sample, write nothing."""
     stream = iter(samples)
     first = next(stream, None)
     if first is None:
         return None
+    partial = partial_path(path)  # Its staged name depends on its content.
+    with writing(path):
+        try:
+            with partial.open("wb") as file:
+                shard = _write(file, path.name, itertools.chain([first], stream))
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(staged_path(path, shard.sha256) if staged else path)
+        finally:
+            partial.unlink(missing_ok=True)
+    return shard
 
-    rows, hashes, sha256 = [], [], hashlib.sha256()
+
+def _write(file: BinaryIO, name: str, samples: Iterable[Sample]) -> Shard:
+    rows, hashes, sha256, end = [], [], hashlib.sha256(), 0
     group_numbers: dict[tuple[str, Split | None], int] = {}
-    with atomic_writer(path) as file:
-        end = 0
-        for sample in itertools.chain([first], stream):
-            span = sample.to_tar()
-            end += file.write(span)
-            sha256.update(span)
-            group = group_numbers.setdefault((sample.subject, sample.split), len(group_numbers))
-            present = [name for name in OPTIONAL_LABELS if getattr(sample.labels, name) is not None]
-            rows.append((end, group, sum(map(label_bit, present))))
-            crop_hash = content_hash(sample.jpeg)
-            hashes.append((sample.raw_hash or crop_hash, crop_hash))
-        end += file.write(END_OF_TAR)
-        sha256.update(END_OF_TAR)
+    for sample in samples:
+        span = sample.to_tar()
+        end += file.write(span)
+        sha256.update(span)
+        group = group_numbers.setdefault((sample.subject, sample.split), len(group_numbers))
+        present = [label for label in OPTIONAL_LABELS if getattr(sample.labels, label) is not None]
+        rows.append((end, group, sum(map(label_bit, present))))
+        crop_hash = content_hash(sample.jpeg)
+        hashes.append((sample.raw_hash or crop_hash, crop_hash))
+    end += file.write(END_OF_TAR)
+    sha256.update(END_OF_TAR)
 
     counts = Counter(group for _, group, _ in rows)
     return Shard(
-        name=path.name,
+        name=name,
         size_bytes=end,
         sha256=sha256.hexdigest(),
         groups=tuple(Group(*group, counts[number]) for group, number in group_numbers.items()),

@@ -52,13 +52,15 @@ def open_source(
             f"{shortlist(root.prefix for root in roots)}. Name one of them."
         )
     if not roots:
+        unread = download.others("", ())
         other = next((name for name in SOURCES if _roots(SOURCES[name], download)), None)
         remedy = (
             f"It looks like {SOURCES[other].title}: normalize it as {other}."
             if other
-            else "Name the folder that holds them, or its zip file."
+            else "Name the folder that holds them, or its zip file. Unpack any other archive first."
         )
-        raise GazekitError(f"{raw} is not {kind.title}, which has {kind.layout}. {remedy}")
+        holds = f" It holds {shortlist(unread, 4)}." if unread else ""
+        raise GazekitError(f"{raw} is not {kind.title}, which has {kind.layout}.{holds} {remedy}")
     if evaluation_lists is not None:
         return MPIIFaceGaze(roots[0], open_download(evaluation_lists))
     return kind(roots[0])
@@ -69,7 +71,7 @@ def rendering_seed(root: Download) -> int | None:
     if root.stamp(RENDERED_MARKER) is None:
         return None
     try:
-        marker = json.loads(root.read(RENDERED_MARKER))
+        marker = json.loads(root.read(RENDERED_MARKER, max_bytes=1024**2))
         seed, finished = int(marker["seed"]), marker["finished"]
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
         raise BadFile("unreadable marker of rendered data", RENDERED_MARKER) from None
@@ -88,7 +90,7 @@ def _roots(kind: type[Source], download: Download) -> list[Download]:
             try:
                 roots += [folder] if folder.find(kind.root_mark) else []
                 below += [folder.below(name[:-1]) for name in folder.names() if name[-1] == "/"]
-            except PermissionError:  # Someone else's folder beside the dataset, such as lost+found.
+            except BadFile:  # Someone else's folder beside the dataset, such as lost+found.
                 if folder is download:
                     raise
         if roots:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 
 from ..camera import Framing
+from ..errors import shortlist
 from ..images import Image, Jpeg
 from ..normalize import Face, Labels
 from ..photos import Photo
@@ -21,6 +22,7 @@ Split = Literal["train", "val", "test"]
 
 ABSENT_SUBJECT = "its folder is not in this download"
 MAX_MAGNITUDE = 1e9
+MAX_NAMED = 30
 MAX_KEY_LENGTH = 90  # A plain tar header holds 100 characters.
 _UNSAFE_IN_KEY = re.compile(r"[^A-Za-z0-9_-]")
 
@@ -37,7 +39,7 @@ class Entry(NamedTuple):
     place: str
     """Where its annotation stands, for messages."""
     annotation: Any = None
-    """Built-in values for `Source.load`. A shard is rebuilt when it changes."""
+    """Built-in values for `Source.load`, and no arrays. A shard is rebuilt when it changes."""
     needs: tuple[str, ...] = ()
     """The files that `Source.load` reads. A shard is rebuilt when they change, too."""
     split: Split | None = None
@@ -99,6 +101,27 @@ class Source(ABC):
     def screens(self) -> dict[str, Screen]:
         """The screen that each subject looked at, where that is known."""
         return {}
+
+    def unread(self) -> list[str]:
+        """The files and folders of the download that may hold data, and that `entries` omits."""
+        return []
+
+    def passed_over(self) -> Iterator[str]:
+        """Sentences on what the user may expect to be read, and is not."""
+        if unread := self.unread():
+            yield (
+                f"not read: {shortlist(unread, MAX_NAMED)}. {self.title} has {self.layout}, "
+                "each once. Rename or unpack what belongs to it."
+            )
+
+    def comparability(self, preset: Preset) -> str | None:
+        """How shards of this preset differ from those behind published tables, if they do."""
+        if "benchmark" not in self.framings or preset == "benchmark":
+            return None
+        return (
+            f"Published tables do not use the {preset} preset. To compare with them, normalize "
+            "into another folder with --preset benchmark."
+        )
 
     @abstractmethod
     def entries(self) -> Iterator[Entry | Skip]:

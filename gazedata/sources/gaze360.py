@@ -37,10 +37,14 @@ class Gaze360(Source):
     root_mark = r"metadata\.mat"
     layout = "metadata.mat and the folder imgs"
 
+    def unread(self) -> list[str]:
+        recordings = MatlabFile(self.download, METADATA, "recordings").texts("recordings")
+        return self.download.others("imgs", (f"imgs/{name}" for name in recordings))
+
     def entries(self) -> Iterator[Entry | Skip]:
         recordings, indices, numbers = self._read_metadata()
         has_face = (numbers[:, 4:8] != -1).any(axis=1).tolist()
-        present = {name.rstrip("/") for name in self.download.names("imgs")}
+        present = {name for name in recordings if self.download.has(f"imgs/{name}")}
         for row, (recording, person, frame, split_index) in enumerate(indices.tolist()):
             subject, split = recordings[recording], SPLITS[split_index]
             stem = f"{person:06d}/{frame:06d}"

@@ -1,5 +1,6 @@
 """GazeHub's copies of MPIIFaceGaze and Gaze360: `Image/`, and `Label/*.label` with a header."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
@@ -10,10 +11,10 @@ from ..camera import VIRTUAL_DISTANCE_MM
 from ..errors import GazekitError
 from ..geometry import FloatArray, angles_to_gaze, rotation_from_vector
 from ..normalize import Labels
-from .base import ABSENT_SUBJECT, Crop, Entry, Skip, Source, make_key
+from .base import ABSENT_SUBJECT, Crop, Entry, Preset, Skip, Source, make_key
 from .download import BadFile, Download
 from .gaze360 import SPLITS, UNUSED_SPLIT, Gaze360
-from .mpiifacegaze import MPIIFaceGaze
+from .mpiifacegaze import LISTED_SAMPLES, NOT_AS_PUBLISHED, MPIIFaceGaze
 
 VECTOR_LENGTHS = {"2DGaze": 2, "3DHead": 3, "Rmat": 3, "Smat": 3}
 """`2DGaze` has the same signs in both datasets, which `3DGaze` has not."""
@@ -28,23 +29,33 @@ class GazeHub(Source):
     def __init__(self, download: Download) -> None:
         super().__init__(download)
         self._files = download.find(self.root_mark)
-        self._is_mpii = self.follows_evaluation_lists = self._files[0].startswith("Label/p")
+        self._is_mpii = PurePosixPath(self._files[0]).name.startswith("p")
+        self.follows_evaluation_lists = self._is_mpii and all(
+            sum(1 for _ in self._rows(name)) == LISTED_SAMPLES for name in self._files
+        )
         original = MPIIFaceGaze if self._is_mpii else Gaze360
         self.title = f"{original.title} (GazeHub)"
         self.family, self.licence = original.family, original.licence
         self.framings = {"benchmark": original.framings["benchmark"]}
 
+    def unread(self) -> list[str]:
+        folders = [f"Image/{PurePosixPath(name).stem}" for name in self._files]
+        return self.download.others("Label", self._files) + self.download.others("Image", folders)
+
+    def comparability(self, preset: Preset) -> str | None:
+        return NOT_AS_PUBLISHED if self._is_mpii and not self.follows_evaluation_lists else None
+
     def entries(self) -> Iterator[Entry | Skip]:
-        present = set(self.download.names("Image"))
         for name in self._files:
             group = PurePosixPath(name).stem
+            is_present = self.download.has(f"Image/{group}")
             split = next((split for split in SPLITS if split == group), None)
             for place, row in self._rows(name):
                 source, key = f"Image/{row['Face']}", make_key(row["Face"].rpartition(".")[0])
                 subject = group if self._is_mpii else _recording(row["Origin"], place)
                 if group == "unused":
                     yield Skip(source, "filtered", UNUSED_SPLIT, place)
-                elif f"{group}/" not in present and row["Face"].startswith(f"{group}/"):
+                elif not is_present and row["Face"].startswith(f"{group}/"):
                     yield Skip(source, "filtered", ABSENT_SUBJECT, place)
                 else:
                     used = {k: row[k] for k in (*VECTOR_LENGTHS, "WhichEye") if k in row}
@@ -74,7 +85,12 @@ class GazeHub(Source):
 
     def _rows(self, name: str) -> Iterator[tuple[str, dict[str, str]]]:
         lines = self.download.lines(name)
-        place, first = next(lines, (name, ""))
+        start = list(itertools.islice(lines, 2))
+        if len(start) < 2:
+            if PurePosixPath(name).stem == "unused":
+                return
+            raise BadFile("no rows", name)
+        place, first = start[0]
         header = first.split()
         needed = ("Face", "2DGaze", "WhichEye" if self._is_mpii else "Origin")
         if missing := [column for column in needed if column not in header]:
@@ -82,7 +98,7 @@ class GazeHub(Source):
                 f"{place}: the header has no column {missing[0]}. Of GazeHub's datasets, gazekit "
                 "reads the faces of MPIIFaceGaze and Gaze360."
             )
-        for place, line in lines:
+        for place, line in itertools.chain(start[1:], lines):
             fields = line.split()
             if len(fields) != len(header):
                 raise BadFile(f"{len(fields)} fields where the header has {len(header)}", place)

@@ -10,15 +10,15 @@ from typing import Any, ClassVar
 import cv2
 import numpy as np
 
-from ..camera import MAX_SIZE_PX
 from ..geometry import FloatArray, angles_to_gaze, axis_rotation
 from ..images import Image
 from ..normalize import Labels
 from .base import Crop, Entry, Source, Split, make_key
-from .download import MAX_FILE_BYTES, UNREADABLE, BadFile, Download
+from .download import UNREADABLE, BadFile, Download
 
 SLICE_ROWS = 20
-MAX_ROWS = 100_000
+MAX_ROWS, MAX_SIZE_PX = 20_000, 512  # ETH-XGaze has about 10,000 faces a file, of up to 448 px.
+MAX_CHUNK_BYTES = 64 * 1024**2
 WRONG_VARIABLE = "wrong HDF5 variable"
 
 
@@ -46,6 +46,13 @@ class Hdf5Source(Source):
     def may_lack(self, name: str) -> bool:
         """Whether this file may come without some of its labels."""
         return False
+
+    def unread(self) -> list[str]:
+        files = self.download.find(self.root_mark)
+        *above, _ = self.root_mark.split("/")
+        folders = self.download.find(above[0]) if above else []
+        used = [*files, *folders]
+        return [path for folder in ("", *folders) for path in self.download.others(folder, used)]
 
     def entries(self) -> Iterator[Entry]:
         for name in self.download.find(self.root_mark):
@@ -132,8 +139,8 @@ def _variable(file: Any, name: str, key: str) -> Any:
         raise BadFile(WRONG_VARIABLE, name, f"{key} must be numbers")
     if node.external or node.is_virtual:
         raise outside
-    if math.prod(node.chunks or ()) * node.dtype.itemsize > MAX_FILE_BYTES:
-        raise BadFile(WRONG_VARIABLE, name, f"{key} has chunks above {MAX_FILE_BYTES >> 20} MiB")
+    if math.prod(node.chunks or ()) * node.dtype.itemsize > MAX_CHUNK_BYTES:
+        raise BadFile(WRONG_VARIABLE, name, f"{key} has chunks above {MAX_CHUNK_BYTES >> 20} MiB")
     return node
 
 

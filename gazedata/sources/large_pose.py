@@ -5,7 +5,7 @@ renumbered in the `_Flip` folders, and holds -1 for hidden points in AFLW2000.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -20,6 +20,7 @@ MAX_ANGLE_DEG = 99
 FACE_CENTER_MM = (-0.49, -3.43, -92.51)
 EYE_CENTERS_MM = ((-32.03, -25.81, -90.10), (31.11, -25.67, -89.95))
 _POINTS_MM = np.array([FACE_CENTER_MM, *EYE_CENTERS_MM])
+FOLDERS = [name + twin for name in ("AFW", "HELEN", "IBUG", "LFPW") for twin in ("", "_Flip")]
 _PHOTO = re.compile(r"(AFW|HELEN|IBUG_image|LFPW_image_[a-z]+)_\d+", re.IGNORECASE)
 
 
@@ -47,6 +48,11 @@ class _LargePose(Source):
         camera = Camera.aimed_at(points_px[0], px_per_mm)
         return Frame(jpeg, Face(camera, head_rotation=head, eye_centers_px=points_px[1:]))
 
+    def _others(self, folder: str, known: Sequence[str] = ()) -> list[str]:
+        """What a folder of pairs holds besides them."""
+        others = self.download.others(folder, known)
+        return [path for path in others if not path.lower().endswith((".jpg", ".mat"))]
+
     def _pairs(self, folder: str) -> Iterator[tuple[str, str, str]]:
         """Each stem with its image and its .mat file. One of the two may be missing."""
         prefix = f"{folder}/" if folder else ""
@@ -66,8 +72,20 @@ class LargePose300W(_LargePose):
     root_mark = r"(AFW|HELEN|IBUG|LFPW)(_Flip)?"
     layout = "the folders AFW, HELEN, IBUG and LFPW, and their _Flip twins"
 
+    def unread(self) -> list[str]:
+        within = [path for folder in FOLDERS for path in self._others(folder)]
+        return self.download.others("", [*FOLDERS, "landmarks", "Code"]) + within
+
+    def passed_over(self) -> Iterator[str]:
+        yield from super().passed_over()
+        if absent := [folder for folder in FOLDERS if not any(self._pairs(folder))]:
+            yield (
+                f"{len(absent)} of {self.title}'s {len(FOLDERS)} folders are absent or hold no "
+                f"faces: {', '.join(absent)}."
+            )
+
     def entries(self) -> Iterator[Entry]:
-        for folder in self.download.find(self.root_mark):
+        for folder in FOLDERS:
             for stem, image, annotation in self._pairs(folder):
                 key = make_key(f"{folder}/{stem}")
                 yield Entry(key, image, photo_of(stem), folder, annotation, needs=(annotation,))
@@ -78,6 +96,9 @@ class AFLW2000(_LargePose):
     family = "aflw"
     root_mark = r"(?i)image\d+\.mat"
     layout = "pairs such as image00002.jpg and image00002.mat"
+
+    def unread(self) -> list[str]:
+        return self._others("", ["Code"])
 
     def entries(self) -> Iterator[Entry]:
         for stem, image, annotation in self._pairs(""):

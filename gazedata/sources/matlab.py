@@ -1,9 +1,12 @@
 """Variables of a MATLAB file, in whatever numeric type and orientation they were saved."""
 
 import io
+import itertools
+import math
 import struct
 import warnings
-from collections.abc import Iterator
+import zlib
+from collections.abc import Container, Iterator
 
 import numpy as np
 
@@ -11,20 +14,27 @@ from ..geometry import FloatArray
 from .download import BadFile, Download
 
 # From MathWorks' "MAT-File Format": the types of elements, and the classes and flags of arrays.
-_HEADER_BYTES, _BYTE_ORDERS = 128, {b"IM": "<", b"MI": ">"}
-_ARRAY, _PLAIN_TYPES = 14, {1, 2, 3, 4, 5, 6, 7, 9, 12, 13, 16, 17, 18}
-_SPARSE, _PLAIN_CLASSES, _COMPLEX = 5, range(4, 16), 0x800
+_HEADER_BYTES, _ARRAY_HEADER_BYTES = 128, 512
+_ARRAY, _COMPRESSED, _PLAIN_TYPES = 14, 15, {1, 2, 3, 4, 5, 6, 7, 9, 12, 13, 16, 17, 18}
+_CELL, _PLAIN_CLASSES, _OPAQUE, _COMPLEX = 1, {4, *range(6, 16)}, 17, 0x800
+
+MAX_VARIABLES, MAX_CELLS = 1_000, 10_000
+MAX_VALUES = 1_000_000  # Gaze360's largest variables have 790,352.
+MAX_VARIABLE_BYTES = 8 * MAX_VALUES + _ARRAY_HEADER_BYTES
 
 
 class MatlabFile:
     def __init__(self, download: Download, name: str, *keys: str) -> None:
         """Read only the variables `keys`."""
-        from scipy.io import loadmat  # Slow to import.
+        from scipy.io.matlab import loadmat, matfile_version  # Slow to import.
 
         self.name, content = name, download.read(name)
         try:
-            if order := _BYTE_ORDERS.get(content[_HEADER_BYTES - 2 : _HEADER_BYTES]):
-                _check_arrays(memoryview(content)[_HEADER_BYTES:], order)
+            if matfile_version(io.BytesIO(content))[0] == 1:
+                order = "<" if content[_HEADER_BYTES - 2 : _HEADER_BYTES] == b"IM" else ">"
+                _check_variables(memoryview(content)[_HEADER_BYTES:], order, keys)
+            elif len(content) > MAX_VARIABLE_BYTES:
+                raise ValueError("a file of this size must be saved with -v7")
             with warnings.catch_warnings(action="error"):
                 self.variables = loadmat(io.BytesIO(content), variable_names=keys)
         except Exception as error:  # On bad bytes scipy raises a dozen unrelated kinds.
@@ -53,29 +63,46 @@ class MatlabFile:
             raise BadFile("wrong MATLAB variable", self.name, f"{key} must be names") from None
 
 
-def _check_arrays(content: memoryview, order: str) -> None:
-    """SciPy trusts the types within an array, and a wrong one crashes the whole process.
+def _check_variables(content: memoryview, order: str, keys: Container[str]) -> None:
+    """SciPy trusts a variable's types and sizes: wrong ones crash it, or take all the memory."""
+    for count, (kind, element) in enumerate(_elements(content, order, alignment=1), start=1):
+        if count > MAX_VARIABLES or kind not in (_ARRAY, _COMPRESSED):
+            raise ValueError(f"it is corrupt, or has more than {MAX_VARIABLES:,} variables")
+        start = _array_bytes(kind, element, _ARRAY_HEADER_BYTES)
+        parts = [part for _, part in itertools.islice(_elements(start, order, alignment=8), 3)]
+        if parts and struct.unpack_from(f"{order}I", parts[0])[0] & 0xFF == _OPAQUE:
+            continue  # It has no name.
+        if len(parts) < 3 or len(parts[1]) < 8 or sum(map(len, parts)) > _ARRAY_HEADER_BYTES // 2:
+            raise ValueError("an array is corrupt")
+        if (name := bytes(parts[2]).decode("latin1")) in keys:
+            array = _array_bytes(kind, element, MAX_VARIABLE_BYTES + 1)
+            if len(array) > MAX_VARIABLE_BYTES or _count_values(array, order) > MAX_VALUES:
+                raise ValueError(f"{name} is above the limit of {MAX_VALUES:,} values")
 
-    Compressed arrays are passed over: they have a checksum.
-    """
-    for kind, array in _elements(content, order, alignment=1):
-        if kind == _ARRAY:
-            _check_array(array, order)
+
+def _array_bytes(kind: int, element: memoryview, max_bytes: int) -> memoryview:
+    if kind == _ARRAY:
+        return element[:max_bytes]
+    return memoryview(zlib.decompressobj().decompress(element, 8 + max_bytes))[8:]  # Less its tag.
 
 
-def _check_array(array: memoryview, order: str) -> None:
-    if not (parts := list(_elements(array, order, alignment=8))):
-        return
+def _count_values(array: memoryview, order: str) -> int:
+    """How many values an array claims to have. It must be of numbers, of text, or cells of them."""
+    parts = list(itertools.islice(_elements(array, order, alignment=8), MAX_CELLS))
+    if not parts:
+        return 1
     flags, _ = struct.unpack(f"{order}II", parts[0][1])
     kinds, array_class = [kind for kind, _ in parts], flags & 0xFF
-    # Flags, two or more sides, name and values; then imaginary parts, or sparse indices.
-    count = 4 + bool(flags & _COMPLEX) + 2 * (array_class == _SPARSE)
-    is_plain = len(kinds) == count and {*kinds} <= _PLAIN_TYPES and len(parts[1][1]) >= 8
-    if array_class in _PLAIN_CLASSES and not is_plain:
-        raise ValueError("an array is corrupt")
-    for kind, part in parts:
-        if kind == _ARRAY:
-            _check_array(part, order)
+    sides = np.frombuffer(parts[1][1], f"{order}u4").tolist()
+    count = math.prod(max(side, 1) for side in sides)
+    if array_class == _CELL and len(parts) == 3 + math.prod(sides):
+        cost = MAX_VALUES // MAX_CELLS  # A cell takes far more memory than a number.
+        return sum(cost + _count_values(part, order) for _, part in parts[3:])
+    # Flags, two or more sides, name and values; then imaginary parts.
+    is_plain = len(kinds) == 4 + bool(flags & _COMPLEX) and {*kinds} <= _PLAIN_TYPES
+    if array_class not in _PLAIN_CLASSES or not is_plain or len(sides) < 2:
+        raise ValueError("an array is corrupt, or holds neither numbers nor text")
+    return count
 
 
 def _elements(content: memoryview, order: str, alignment: int) -> Iterator[tuple[int, memoryview]]:

@@ -8,7 +8,7 @@ from ..geometry import FloatArray
 from ..normalize import Labels
 from .base import Preset
 from .hdf5 import Hdf5Source, gaze_from, head_from
-from .mpiifacegaze import MPIIFaceGaze
+from .mpiifacegaze import NOT_AS_PUBLISHED, MPIIFaceGaze
 
 
 class MPIIFaceGazeNormalized(Hdf5Source):
@@ -19,6 +19,9 @@ class MPIIFaceGazeNormalized(Hdf5Source):
     layout = "the files p00.mat to p14.mat"
     pictures_key = "Data/data"
     label_shapes: ClassVar = {"Data/label": (16,)}
+
+    def comparability(self, preset: Preset) -> str:
+        return NOT_AS_PUBLISHED
 
     def labels(self, row: dict[str, FloatArray]) -> Labels:
         label = row["Data/label"]

@@ -20,6 +20,12 @@ FIELD_COUNT = 28
 EYE_CORNERS, HEAD_ROTATION = slice(2, 10), slice(14, 17)
 FACE_CENTER, TARGET = slice(20, 23), slice(23, 26)
 LISTS_IN_MPIIGAZE = "Evaluation Subset/sample list for eye image"
+LISTED_SAMPLES = 3_000
+NOT_AS_PUBLISHED = (
+    f"Published tables use the benchmark preset and {LISTED_SAMPLES:,} listed samples a person, "
+    "unlike these shards. To compare with them, normalize the original MPIIFaceGaze into another "
+    f"folder with --preset benchmark --evaluation-lists 'MPIIGaze/{LISTS_IN_MPIIGAZE}'."
+)
 
 
 class MPIIFaceGaze(Source):
@@ -50,6 +56,12 @@ class MPIIFaceGaze(Source):
             except BadFile as bad:
                 note(f"{subject}/Calibration/{bad.place}: {bad.reason}, so its screen is unknown.")
         return screens
+
+    def unread(self) -> list[str]:
+        return self.download.others("", self._cameras)
+
+    def comparability(self, preset: Preset) -> str | None:
+        return None if preset == "benchmark" and self.follows_evaluation_lists else NOT_AS_PUBLISHED
 
     def entries(self) -> Iterator[Entry | Skip]:
         for subject in self._cameras:

@@ -68,7 +68,7 @@ def row(raw, out, rng):
         manifest, samples = normalize(raw, scratch).manifest, list(open_shards(scratch))
 
     text = re.sub('[,;|"]', " ", b"".join(lines).decode(errors="replace").lower())
-    rows = [line.split() for line in text.splitlines() if line.split()]
+    rows = [line.split() for line in re.split("[\r\n]", text) if line.split()]
     assert manifest.listed == len(rows) == len(samples) + sum(manifest.damaged.values())
     assert samples[0].to_tar() == tars(out)[0], "the untouched row changed"
     for sample in samples:

@@ -1,6 +1,7 @@
 """Datasets of faces that are already cut, written here from the samples of the raw readers."""
 
 import shutil
+from dataclasses import replace
 
 import cv2
 import h5py
@@ -10,7 +11,7 @@ from click.testing import CliRunner
 
 from gazedata import GazekitError, UsageError, normalize_dataset, open_shards
 from gazedata.inspection import inspect_shards
-from gazedata.sources import hdf5
+from gazedata.sources import gazehub, hdf5
 from gazedata.synthetic import MARKER_NAME, synthesize
 from gazekit_cli.main import gazekit
 
@@ -161,7 +162,7 @@ def test_gazehub_mpiifacegaze_keeps_its_jpegs_and_drops_mirrored_head_poses(rend
     assert_same(shards, wanted, "gaze", "camera_to_normalized", "face_center_mm", "mirrored")
     assert_same_people(shards, wanted)
     assert [sample.jpeg for sample in shards] == [sample.jpeg for sample in wanted]
-    assert shards.manifest.settings == wanted.manifest.settings
+    assert shards.manifest.settings == replace(wanted.manifest.settings, evaluation_lists=False)
     assert shards.with_label("head_rotation").tolist() == [True, False, True] * 2
     assert shards[0].labels.head_rotation == pytest.approx(wanted[0].labels.head_rotation)
     assert shards.manifest.unlevelled == inspect_shards(raw.with_name("out")).unturned == 0
@@ -208,6 +209,37 @@ def test_gazehub_wrong_calls_and_bad_rows(rendered, raw):
             run("gazehub", raw)
 
 
+def test_gazehub_follows_the_evaluation_lists_only_at_their_size(rendered, raw, monkeypatch):
+    write_gazehub(raw, rendered["2014"])
+    for listed, follows in ((3, True), (3000, False)):
+        monkeypatch.setattr(gazehub, "LISTED_SAMPLES", listed)
+        summary = normalize_dataset("gazehub", raw, raw.with_name("out"), workers=1)
+        assert summary.manifest.settings.evaluation_lists is follows
+        assert (summary.comparability is None) is follows
+
+
+def test_gazehub_reads_other_spellings_and_names_the_rest(rendered, raw, capsys):
+    write_gazehub(raw, rendered["2014"])
+    (raw / "Label/p00.label").rename(raw / "Label/P00 (1).label")
+    (raw / "Image/p01").rename(raw / "Image/P01")
+    (raw / "Image/p02").mkdir()
+    (raw / "Label/p3.label").touch()
+    assert run("gazehub", raw).manifest.counts() == {("p00", None): 3, ("p01", None): 3}
+    assert "not read: Label/p3.label, Image/p02/." in capsys.readouterr().err
+    for text in ("", f"{MPII_HEADER}\n"):
+        (raw / "Label/p02.label").write_text(text)
+        with pytest.raises(GazekitError, match=r"Label/p02\.label: no rows"):
+            run("gazehub", raw)
+
+
+def test_hdf5_sources_read_other_spellings_and_name_the_rest(rendered, raw, capsys):
+    variables = eth_variables(rendered["2018"])
+    for name in ("Train/Subject0000 (1).h5", "Train/subject0001.hdf5", "val/subject0002.h5"):
+        write_hdf5(raw / name, variables)
+    assert run("eth-xgaze", raw).manifest.counts() == {("subject0000", "train"): 6}
+    assert "not read: val/, Train/subject0001.hdf5." in capsys.readouterr().err
+
+
 def virtual(file, key, other):
     layout = h5py.VirtualLayout((6, 2), float)
     layout[:] = h5py.VirtualSource(other, key, (6, 2))
@@ -223,11 +255,11 @@ def virtual(file, key, other):
         ("face_gaze", lambda f, k, o: None, "must be 6 x 2 numbers"),
         ("face_gaze", lambda f, k, o: f.create_dataset(k, (5, 2), "f"), "must be 6 x 2 numbers"),
         ("face_gaze", lambda f, k, o: f.create_group(k), "must be numbers"),
-        ("face_patch", lambda f, k, o: None, "must be 1 to 100,000 square"),
+        ("face_patch", lambda f, k, o: None, "must be 1 to 20,000 square"),
         ("face_patch", lambda f, k, o: f.create_dataset(k, (10**9, 9, 9, 3), "B"), "must be 1 to"),
         (
             "face_patch",
-            lambda f, k, o: f.create_dataset(k, (6, 9999, 9999, 3), "B"),
+            lambda f, k, o: f.create_dataset(k, (6, 1024, 1024, 3), "B"),
             "must be 1 to",
         ),
     ],

@@ -17,6 +17,7 @@ from gazedata import GazekitError, UsageError, normalize_dataset, open_shards
 from gazedata.sources import download
 from gazedata.sources.base import make_key
 from gazedata.synthetic import DATASETS, synthesize
+from support import commands
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
@@ -165,6 +166,104 @@ def test_matlab_values_in_another_type_and_orientation(copy, expect_clean, name)
     expect_clean(name, raw)
 
 
+@pytest.mark.parametrize(
+    ("name", "renames"),
+    [
+        ("mpiifacegaze", {"p00": "P00", "p01/p01.txt": "p01/P01.TXT", "p01": "p01 (1)"}),
+        ("gaze360", {"imgs/rec_000": "imgs/REC_000", "imgs/rec_001": "imgs/rec_001 - Copy"}),
+        ("300wlp", {"AFW": "afw", "AFW_Flip": "AFW-flip", "HELEN": "Helen 2"}),
+    ],
+)
+def test_folders_spelled_another_way_are_read(copy, expect_clean, capsys, name, renames):
+    raw = copy(name)
+    for old, new in renames.items():
+        (raw / old).rename(raw / new)
+    expect_clean(name, raw)
+    assert "not read" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "extra"),
+    [
+        ("mpiifacegaze", "p01 (1)"),
+        ("mpiifacegaze", "p2"),
+        ("gaze360", "imgs/rec_9"),
+        ("300wlp", "LFPW2"),
+        ("300wlp", "AFW/AFW"),
+    ],
+)
+def test_a_folder_that_is_not_read_is_named(copy, expect_clean, capsys, name, extra):
+    ((raw := copy(name)) / extra).mkdir()
+    expect_clean(name, raw)
+    assert f"not read: {extra}/. " in capsys.readouterr().err
+
+
+def test_absent_empty_and_unlinked_folders_of_300w_lp_are_named(copy, tmp_path, capsys):
+    raw = copy("300wlp")
+    shutil.rmtree(raw / "AFW_Flip")
+    (raw / "IBUG").mkdir(exist_ok=True)
+    (raw / "LFPW").symlink_to(tmp_path / "unplugged")
+    run("300wlp", raw, tmp_path / "out")
+    assert "faces: AFW_Flip, IBUG, IBUG_Flip, LFPW, LFPW_Flip." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "folder"), [("mpiifacegaze", "p01"), ("300wlp", "HELEN")])
+def test_an_unreadable_folder_is_named(copy, tmp_path, monkeypatch, name, folder):
+    """Permissions are simulated, because they do not bind root."""
+    raw, scandir, stat = copy(name, "above/raw"), os.scandir, os.stat
+
+    def guarded(function, forbidden):
+        def call(path, **options):
+            if str(path).startswith(forbidden):
+                raise PermissionError(13, "Permission denied")
+            return function(path, **options)
+
+        return call
+
+    monkeypatch.setattr(os, "scandir", guarded(scandir, f"{raw}/{folder}"))
+    monkeypatch.setattr(os, "stat", guarded(stat, f"{raw}/{folder}/"))
+    with pytest.raises(GazekitError, match=f"^{folder}.*unreadable.*Permission denied"):
+        run(name, raw.parent, tmp_path / "out")
+
+
+def test_other_archives_get_advice_that_works(clean, tmp_path):
+    path = shutil.make_archive(tmp_path / "data", "gztar", clean / "gaze360")
+    with pytest.raises(GazekitError, match="unpack it .*tar -xf"):
+        run("gaze360", path, tmp_path / "out")
+    with zipfile.ZipFile(tmp_path / "data.zip", "w", zipfile.ZIP_BZIP2) as archive:
+        archive.write(clean / "gaze360/metadata.mat", "metadata.mat")
+    with pytest.raises(GazekitError, match="not compressed with Deflate. Unpack it"):
+        run("gaze360", tmp_path / "data.zip", tmp_path / "out")
+
+
+def test_small_files_that_inflate_are_refused(copy, tmp_path, monkeypatch):
+    raw = copy("300wlp")
+    savemat(raw / "AFW/AFW_0_1_0.mat", {"Pose_Para": np.zeros(10**7, "u1")}, do_compression=True)
+    assert "Pose_Para is above the limit of 1,000,000 values" in only_damage("300wlp", raw)
+
+    with zipfile.ZipFile(tmp_path / "data.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("Label/p00.label", "\n" * 300_000)
+        archive.writestr("p00.mat", bytes(2 * 10**6))
+    with pytest.raises(GazekitError, match="too many lines"):
+        run("gazehub", tmp_path / "data.zip", tmp_path / "hub")
+    monkeypatch.setattr(download, "MAX_TEXT_BYTES", 10**6)
+    with pytest.raises(GazekitError, match="50 times as large as the whole zip"):
+        run("mpiifacegaze-normalized", shutil.copy(tmp_path / "data.zip", raw), tmp_path / "h5")
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "advice"),
+    [
+        ("gaze360", [], "with --preset benchmark."),
+        ("300wlp", ["--preset", "benchmark"], None),
+        ("mpiifacegaze", ["--preset", "benchmark"], "--preset benchmark --evaluation-lists"),
+    ],
+)
+def test_the_command_says_how_to_match_published_tables(clean, tmp_path, name, options, advice):
+    result = commands.run("normalize", name, clean / name, tmp_path, "--workers", 1, *options)
+    assert advice in result.stdout if advice else "Published" not in result.stdout
+
+
 def test_a_grey_jpeg(clean, copy, tmp_path):
     path = copy("mpiifacegaze") / "p00/day01/0001.jpg"
     cv2.imwrite(str(path), cv2.imread(str(path), cv2.IMREAD_GRAYSCALE))
@@ -255,7 +354,7 @@ def claim_60000_pixels(path):
         (lambda path: (path.unlink(), os.mkfifo(path)), "missing file"),
         (lambda path: os.truncate(path, 0), "undecodable image"),
         (lambda path: os.truncate(path, path.stat().st_size // 2), "undecodable image"),
-        (lambda path: os.truncate(path, download.MAX_FILE_BYTES + 1), "file too large"),
+        (lambda path: os.truncate(path, download.MAX_JPEG_BYTES + 1), "file too large"),
         (claim_60000_pixels, "60000x60000 is above the limit"),
     ],
 )

@@ -4,10 +4,11 @@ import os
 import resource
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from campaigns import kill_normalize, mutate_data
+from campaigns import kill_normalize, mutate_data, rerun_normalize
 from gazedata import GazekitError, normalize_dataset, workers
 from gazedata.synthetic import synthesize
 
@@ -16,6 +17,24 @@ from gazedata.synthetic import synthesize
 def test_normalize_survives_every_kind_of_kill(tmp_path):
     counts = kill_normalize.campaign(tmp_path, trials=len(kill_normalize.BLOWS), seed=0)
     assert any(state == "unfinished" for _, state in counts)
+
+
+def test_no_sequence_of_changes_and_kills_loses_a_sample(tmp_path):
+    counts = rerun_normalize.campaign(tmp_path, sequences=4, seed=0)
+    assert counts.keys() >= {"succeeded", "refused", "killed"}
+
+
+def test_windows_gets_no_more_workers_than_it_allows(monkeypatch):
+    counts = []
+
+    def pool(count, *_, **__):
+        counts.append(count)
+        return ThreadPoolExecutor(1)
+
+    monkeypatch.setattr(workers, "ProcessPoolExecutor", pool)
+    monkeypatch.setattr(workers.sys, "platform", "win32")
+    with workers.worker_pool(128, 1000):
+        assert counts == [61]
 
 
 def test_a_dying_worker_gets_a_message():

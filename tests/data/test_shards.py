@@ -8,6 +8,7 @@ import pickle
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import webdataset
 
@@ -16,6 +17,7 @@ from gazedata import GazekitError, UsageError, normalize_dataset, open_shards, p
 from gazedata.files import claim_folder, sha256_of
 from gazedata.records import digest
 from gazedata.shards.writer import write_shard
+from gazedata.sources.base import Entry
 from gazedata.synthetic import synthesize
 
 
@@ -137,7 +139,7 @@ def test_a_strangers_folder_is_refused_and_a_strangers_file_is_kept(raw, out):
         run(raw, raw)
     (out / "mine.tar").write_text("notes")
     shutil.rmtree(raw / "p02")
-    assert run(raw, out).shards_removed == 1
+    assert run(raw, out, prune=True).shards_removed == 1
     assert {path.stem for path in out.glob("*.tar")} == {"mine", "p00-000000", "p01-000000"}
 
 
@@ -184,7 +186,7 @@ def test_a_changed_annotation_or_camera_rebuilds_its_shard(raw, out, tmp_path):
     rows = raw / "p00/p00.txt"
     rows.write_text(rows.read_text().replace("0001", "X").replace("0002.jpg", "0001.jpg"))
     shutil.copy(raw / "p00/Calibration/Camera.mat", raw / "p01/Calibration")
-    assert run(raw, out, max_damaged=1).shards_written == 2
+    assert run(raw, out, max_damaged=1, prune=True).shards_written == 2
     run(raw, tmp_path / "fresh", max_damaged=1)
     assert contents(out) == contents(tmp_path / "fresh")
 
@@ -218,6 +220,28 @@ def test_a_torn_journal_costs_one_shard(clean, raw, out):
 def test_patterns_choose_shards_in_a_folder_of_any_name(clean, tmp_path, pattern, subjects):
     out = shutil.copytree(clean / "out", tmp_path / "视线 [v1.2] {a,b}")
     assert open_shards(out / pattern).subjects() == subjects
+
+
+@pytest.mark.parametrize("pattern", ["p{0..999999999}.tar", "{" + "{a,b}" * 40 + ",c}.tar"])
+def test_a_huge_pattern_is_refused_unexpanded(clean, pattern):
+    with pytest.raises(UsageError, match="more than 100,000 names"):
+        open_shards(clean / "out" / pattern)
+
+
+def test_a_huge_manifest_is_refused_unread(out):
+    os.truncate(out / "manifest.json", 200 * 1024**2)
+    with pytest.raises(GazekitError, match="above the limit of 128 MiB"):
+        open_shards(out)
+
+
+def test_numpy_values_in_an_entry_keep_their_value_or_are_refused():
+    entry = Entry(
+        "a", "a.jpg", np.str_("p0"), "p0", "line 1", {"pose": (np.float32(0.5), [np.int8(3)])}
+    )
+    (back,) = plan.Share.of([entry]).entries()
+    assert (back.subject, back.annotation) == ("p0", {"pose": (0.5, [3])})
+    with pytest.raises(GazekitError, match=r"line 1: .*ndarray.*tolist"):
+        plan.Share.of([entry._replace(annotation=(1, np.ones(3)))])
 
 
 def test_a_pattern_that_misses_is_an_error(clean):
