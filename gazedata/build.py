@@ -178,7 +178,8 @@ def normalize_dataset(
         if problems := _problems(manifest, damaged, max_damaged, [] if prune else lost):
             raise _failure(folder, journal, skips, problems)
         _claim_names(folder, journal, plan)  # Hours may have passed.
-        written |= _switch(folder, journal, manifest, outcomes, skips)
+        _switch(folder, journal, manifest, outcomes, skips)
+    written |= {shard.name for shard in set(manifest.shards) - set(held)}  # Staged earlier.
     removed = {shard.name for shard in held} - {shard.name for shard in manifest.shards}
     comparability = source.comparability(preset)
     return Summary(manifest, damaged, len(written), len(removed), len(lost), comparability)
@@ -301,8 +302,8 @@ def _failure(
 
 def _switch(
     folder: Path, journal: Journal, manifest: Manifest, outcomes: list[Outcome], skips: list[Skip]
-) -> set[str]:
-    """Make `manifest` the folder's, and return the names of the shards that this brought in."""
+) -> None:
+    """Make `manifest` the folder's."""
     path, content = folder / MANIFEST_NAME, seal(manifest, FORMAT_VERSION).encode()
     if len(content) > MAX_MANIFEST_BYTES:
         raise GazekitError(
@@ -310,7 +311,6 @@ def _switch(
             "Normalize the dataset in parts, each into its own folder."
         )
     renames = plan_switch(folder, manifest.shards, journal.files)
-    names = {shard.name for shard in manifest.shards}
     # Both are written before the first rename, so that a full disk cannot stop the switch halfway.
     staged_skips, staged = (folder / (STAGED_PREFIX + n) for n in (SKIPPED_NAME, MANIFEST_NAME))
     _write_skips(staged_skips, skips)
@@ -320,9 +320,8 @@ def _switch(
         renames.append((staged, path))
     with signals_deferred():
         rename_all(renames)
-    journal.rewrite(names, outcomes)
+    journal.rewrite((shard.name for shard in manifest.shards), outcomes)
     remove_staged(folder)
-    return names & {new.name for _, new in renames}
 
 
 def _write_skips(path: Path, skips: list[Skip]) -> None:
