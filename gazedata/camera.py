@@ -1,7 +1,7 @@
 """The real camera that saw a face, and the virtual one that frames it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import cv2
@@ -13,27 +13,57 @@ from .geometry import FloatArray
 MIN_SIZE_PX, MAX_SIZE_PX = 32, 1024
 VIRTUAL_DISTANCE_MM = 600.0
 
+MAX_CALIBRATION_NUMBER = 1e9
+MAX_PIXEL_ASPECT = 1.5
+MAX_SKEW, MAX_TANGENTIAL = 0.05, 0.1
+MAX_DISTORTION = 0.3
+"""How far a lens may move a point, as a fraction of its distance from the principal point."""
+
 STRIDE_PX = 32
 """Gaze models take crops whose side is a multiple of this."""
 
 
 @dataclass(frozen=True)
 class Camera:
-    """OpenCV's pinhole model: a 3x3 matrix, and distortion coefficients if the lens has any."""
+    """OpenCV's model: a 3x3 matrix, and distortion coefficients if the lens has any."""
 
     matrix: FloatArray
     distortion: FloatArray | None = None
+    fisheye: bool = False
+    """Whether the coefficients are the four of `cv2.fisheye`, and not the pinhole model's."""
 
     @classmethod
-    def checked(cls, matrix: FloatArray, distortion: FloatArray) -> Self:
+    def checked(cls, matrix: FloatArray, distortion: FloatArray, fisheye: bool = False) -> Self:
         """From the numbers of a calibration file. Those of no real camera raise ValueError."""
         if matrix[2, :2].any():  # MATLAB's own calibration stores the transpose.
             matrix = matrix.T
-        is_pinhole = min(matrix[0, 0], matrix[1, 1]) > 0 and matrix[2].tolist() == [0, 0, 1]
-        is_finite = np.isfinite([*matrix.flat, *distortion]).all()
-        if not (is_pinhole and is_finite and len(distortion) in (4, 5, 8, 12, 14)):
+        (focal_x, skew, _), (zero, focal_y, _), last_row = matrix.tolist()
+        is_pinhole = min(focal_x, focal_y) > 0 and zero == 0 and last_row == [0, 0, 1]
+        is_bounded = np.abs([*matrix.flat, *distortion]).max() < MAX_CALIBRATION_NUMBER
+        counts = (4,) if fisheye else (4, 5, 8, 12, 14)
+        if not (is_pinhole and is_bounded and len(distortion) in counts):
             raise ValueError("not an OpenCV camera calibration")
-        return cls(np.ascontiguousarray(matrix), distortion)
+        if max(focal_x / focal_y, focal_y / focal_x) > MAX_PIXEL_ASPECT:
+            raise ValueError(f"no camera has focal lengths of both {focal_x:g} and {focal_y:g} px")
+        if abs(skew) > MAX_SKEW * focal_x:
+            raise ValueError(f"no camera has a skew of {skew:g}")
+        camera = cls(np.ascontiguousarray(matrix), distortion, fisheye)
+        if not camera._has_real_lens():
+            raise ValueError(f"no lens has the distortion coefficients {distortion.tolist()}")
+        return camera
+
+    def _has_real_lens(self) -> bool:
+        """Judged on a circle well within the image, as honest fits may go wild in the corners."""
+        assert self.distortion is not None
+        if not self.fisheye and np.abs(self.distortion[2:4]).max() > MAX_TANGENTIAL:
+            return False
+        center_px, around_rad = self.matrix[:2, 2], np.arange(8) * np.pi / 4
+        radius = np.clip(center_px.min() / self.matrix[0, 0], 0.01, 0.7)
+        circle = np.column_stack([radius * np.cos(around_rad), radius * np.sin(around_rad)])
+        rays = np.column_stack([circle, np.ones(8)])
+        ideal_px = replace(self, distortion=0 * self.distortion).project(rays)
+        moved_px = np.linalg.norm(self.project(rays) - ideal_px, axis=1)
+        return bool((moved_px < MAX_DISTORTION * np.hypot(*(ideal_px - center_px).T)).all())
 
     @classmethod
     def aimed_at(cls, center_px: FloatArray, px_per_mm: float) -> Self:
@@ -44,11 +74,20 @@ class Camera:
         focal_px = px_per_mm * VIRTUAL_DISTANCE_MM
         return cls(np.array([[focal_px, 0, center_px[0]], [0, focal_px, center_px[1]], [0, 0, 1]]))
 
+    def project(self, points_mm: FloatArray) -> FloatArray:
+        """Where the image shows points (N, 3) of the camera's frame."""
+        project = cv2.fisheye.projectPoints if self.fisheye else cv2.projectPoints
+        lens, zero = np.zeros(4) if self.distortion is None else self.distortion, np.zeros((3, 1))
+        points_px, _ = project(points_mm[:, None], zero, zero, self.matrix, lens)
+        return np.asarray(points_px, np.float64).reshape(-1, 2)
+
     def undistort(self, points_px: FloatArray) -> FloatArray:
-        """Where a perfect lens would have put the points (N, 2)."""
+        """Where a perfect pinhole camera would have put the points (N, 2)."""
         if self.distortion is None:
             return points_px
-        moved = cv2.undistortPoints(points_px[:, None], self.matrix, self.distortion, P=self.matrix)
+        undistort = cv2.fisheye.undistortPoints if self.fisheye else cv2.undistortPoints
+        points_px = np.ascontiguousarray(points_px[:, None], np.float64)
+        moved = undistort(points_px, self.matrix, self.distortion, P=self.matrix)
         return np.asarray(moved, np.float64).reshape(-1, 2)
 
 

@@ -194,7 +194,8 @@ def _warp(image: Image, camera: Camera, homography: FloatArray, size_px: int) ->
     if camera.distortion is None:
         return cv2.warpPerspective(image, homography, size)
     # One map undoes the lens and warps: one interpolation, and only the crop's pixels.
-    columns, rows = cv2.initUndistortRectifyMap(
+    make_map = (cv2.fisheye if camera.fisheye else cv2).initUndistortRectifyMap
+    columns, rows = make_map(
         camera.matrix, camera.distortion, homography @ camera.matrix, np.eye(3), size, cv2.CV_32FC1
     )
     return cv2.remap(image, columns, rows, cv2.INTER_LINEAR)

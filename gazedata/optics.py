@@ -1,7 +1,7 @@
 """What is known of the user's camera: a calibration file, or only a field of view."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,15 +9,17 @@ from .camera import Camera
 from .errors import UsageError
 
 USUAL_FOV_DEG = 65.0
-"""Across a picture's longer side: that of MPIIFaceGaze's laptop cameras."""
+"""Across an image's longer side: that of MPIIFaceGaze's laptop cameras."""
 MIN_FOV_DEG, MAX_FOV_DEG = 1, 150
+MAX_FISHEYE_FOV_DEG = 450
+"""A circular image may fill only half of the frame's longer side."""
 MAX_OFF_CENTER = 0.1
-"""A principal point further than this share of a side from the middle is for another size."""
+"""A principal point further than this fraction of a side from the middle is for another size."""
 
 
 @dataclass(frozen=True)
 class FieldOfView:
-    """A perfect lens that sees this many degrees across a picture's longer side."""
+    """A perfect lens that sees this many degrees across an image's longer side."""
 
     degrees: float = USUAL_FOV_DEG
 
@@ -41,7 +43,7 @@ class CalibratedCamera:
     """The width and height at which it was calibrated, if the file says."""
 
     def camera(self, width_px: int, height_px: int) -> Camera:
-        """For pictures of this size. One of another shape raises ValueError."""
+        """For images of this size. One of another shape raises ValueError."""
         matrix = self.calibrated.matrix.copy()
         if self.size_px is None:
             fits = np.abs(matrix[:2, 2] / (width_px, height_px) - 0.5).max() <= MAX_OFF_CENTER
@@ -56,12 +58,19 @@ class CalibratedCamera:
             raise ValueError(
                 f"it is {width_px}x{height_px}, and the camera was calibrated at {made_for}"
             )
-        fov_deg = 2 * math.degrees(math.atan2(max(width_px, height_px) / 2, matrix[0, 0]))
-        if not MIN_FOV_DEG <= fov_deg <= MAX_FOV_DEG:
+        camera = replace(self.calibrated, matrix=matrix)
+        fov_deg = field_of_view_deg(camera, max(width_px, height_px))
+        if not MIN_FOV_DEG <= fov_deg <= (MAX_FISHEYE_FOV_DEG if camera.fisheye else MAX_FOV_DEG):
             raise ValueError(
                 f"a focal length of {matrix[0, 0]:g} px gives it {fov_deg:.0f} degrees"
             )
-        return Camera(matrix, self.calibrated.distortion)
+        return camera
+
+
+def field_of_view_deg(camera: Camera, side_px: float) -> float:
+    """Across that many pixels, if the lens had no distortion."""
+    half = side_px / 2 / camera.matrix[0, 0]
+    return 2 * math.degrees(half if camera.fisheye else math.atan(half))
 
 
 Optics = FieldOfView | CalibratedCamera

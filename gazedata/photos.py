@@ -1,4 +1,4 @@
-"""People's own pictures: any common format, upright, as RGB."""
+"""People's own images: any common format, upright, as RGB."""
 
 import io
 import warnings
@@ -24,9 +24,8 @@ class Photo:
 
 
 def decode_photo(content: bytes) -> Image:
-    """Turned as its EXIF tag says, without alpha, in 8 bits. Bad bytes raise ValueError."""
-    if _pixel_count(content) > MAX_IMAGE_PIXELS:
-        raise ValueError(f"it is above the limit of {MAX_IMAGE_PIXELS:,} pixels")
+    """Rotated as its EXIF tag says, without alpha, in 8 bits. Bad bytes raise ValueError."""
+    _check_header(content)
     try:
         image = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR)
     except cv2.error:
@@ -36,15 +35,20 @@ def decode_photo(content: bytes) -> Image:
     return cv2.cvtColor(image, cv2.COLOR_BGR2RGB, dst=image)
 
 
-def _pixel_count(content: bytes) -> float:
-    """From the header alone, which OpenCV cannot read without taking the memory for the rest."""
+def _check_header(content: bytes) -> None:
+    """OpenCV cannot read a header without taking the memory for the rest, and reads one page."""
     import PIL.Image
 
+    too_large = ValueError(f"it is above the limit of {MAX_IMAGE_PIXELS:,} pixels")
     try:
         with warnings.catch_warnings(action="ignore"):
             header = PIL.Image.open(io.BytesIO(content), formats=FORMATS)
     except PIL.Image.DecompressionBombError:
-        return np.inf
+        raise too_large from None
     except (OSError, ValueError):
-        raise ValueError("it is not a JPEG, PNG, WebP, BMP or TIFF picture") from None
-    return header.width * header.height
+        raise ValueError("it is not a JPEG, PNG, WebP, BMP or TIFF image") from None
+    if header.width * header.height > MAX_IMAGE_PIXELS:
+        raise too_large
+    # A phone's JPEG (MPO) has further images, but they are its preview, depth or gain map.
+    if getattr(header, "is_animated", False) and header.format != "MPO":
+        raise ValueError("it has several pages or frames, and each needs a file of its own")

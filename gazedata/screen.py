@@ -8,6 +8,11 @@ import numpy as np
 from .geometry import FloatArray, rotation_from_vector
 
 MAX_LENGTH = 1e6
+MIN_SIDE_MM, MIN_CORNER_MM, MAX_DISTANCE_MM = 25, 3, 20_000
+MIN_PIXEL_MM, MAX_PIXEL_MM = 0.04, 20
+MAX_PIXEL_ASPECT = 1.4  # A 4:3 resolution stretched over a 16:9 panel has 1.33.
+MAX_CAMERA_ANGLE_DEG = 95
+"""Between the directions in which the camera and the screen face."""
 Vector = tuple[float, float, float]
 
 
@@ -30,6 +35,25 @@ class Screen:
         if not (all(abs(number) < MAX_LENGTH for number in numbers) and min(sizes) >= 1):
             raise ValueError(
                 f"its numbers must be finite, and its sizes from 1 to {MAX_LENGTH:,.0f}"
+            )
+
+    def check_possible(self) -> None:
+        """Raise ValueError for numbers that no real set-up has, such as those in other units."""
+        size = f"{self.width_mm:g} x {self.height_mm:g} mm"
+        sides_mm, (low, high) = (self.width_mm, self.height_mm), sorted(self.mm_per_px)
+        if not (min(sides_mm) >= MIN_SIDE_MM and max(sides_mm) <= MAX_DISTANCE_MM):
+            raise ValueError(f"no screen is {size}")
+        if not (low >= MIN_PIXEL_MM and high <= min(MAX_PIXEL_MM, low * MAX_PIXEL_ASPECT)):
+            raise ValueError(f"no screen of {size} has {self.width_px} x {self.height_px} pixels")
+        distance_mm = math.hypot(*self.corner_mm)
+        if distance_mm and not MIN_CORNER_MM <= distance_mm <= MAX_DISTANCE_MM:
+            raise ValueError(f"corner_mm is {distance_mm:g} mm from the camera")
+        if math.hypot(*self.rotation_rad) > 2 * math.pi:
+            raise ValueError("rotation_rad is more than a full turn: write radians, not degrees")
+        if self._rotation[2, 2] > math.cos(math.radians(180 - MAX_CAMERA_ANGLE_DEG)):
+            raise ValueError(
+                "rotation_rad points the camera away from the screen's user: for one that looks "
+                "straight out of the screen, write [0, 3.14159, 0]"
             )
 
     @property

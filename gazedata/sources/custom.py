@@ -1,20 +1,25 @@
-"""The user's own pictures, listed in a table. Their faces are found as `predict` finds them."""
+"""The user's own images, listed in a table. Their faces are found as `predict` finds them."""
 
 import hashlib
 import threading
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..camera import Framing
-from ..errors import GazekitError, shortlist
+import numpy as np
+
+from ..camera import Camera, Framing
+from ..errors import GazekitError, UsageError, shortlist
+from ..images import Image
 from ..landmarks import FaceFinder, open_finder
+from ..landmarks.box import face_in_box
 from ..landmarks.search import NoMainFace, main_face
 from ..landmarks.weights import finder_files
+from ..normalize import Face
 from ..photos import Photo, decode_photo
 from ..screen import Screen
 from ..sheet import Row, read_sheet
-from .base import Entry, Filtered, Frame, Preset, Source, Split, make_key
+from .base import Crop, Entry, Filtered, Frame, Preset, Source, Split, make_key
 from .download import UNDECODABLE, BadFile, Folder
 from .rig import Rig, choose_optics, read_screen
 
@@ -27,7 +32,7 @@ class Custom(Source):
     licence = "its owner's terms"
     framings: Mapping[Preset, Framing] = {"normalized": Framing()}
     root_mark = r"(?!)"  # Its table is always named, and never searched for.
-    layout = "a CSV file"
+    layout = "a CSV or .xlsx table"
 
     def __init__(
         self,
@@ -38,44 +43,68 @@ class Custom(Source):
     ) -> None:
         """`camera`, `fov_deg` and `screen` serve the rows that name none of their own."""
         super().__init__(_Anywhere(table.parent.absolute()))
-        self._table, rows = table, read_sheet(table)
+        self._rows = rows = read_sheet(table, needs_camera_gaze=False)
         _check_subjects(rows)
         if name := _dataset_name(table, rows):
             self.title, self.family = f"{self.title} ({name})", f"{self.family}/{name}"
+        self.already_cut = any(row.normalized for row in rows)  # type: ignore[misc]
+        if self.already_cut:
+            _check_normalized(rows, has_rig=any(x is not None for x in (camera, fov_deg, screen)))
         usual = Rig(choose_optics(camera, fov_deg), read_screen(Path(screen)) if screen else None)
         self._rigs = usual.for_rows(rows, table.parent)
-        self._screens = _screens_by_subject(rows, self._rigs)
-        finder_files()  # Fetched here, and not by every worker at once.
+        if not self.already_cut:
+            finder_files()  # Fetched here, and not by every worker at once.
+
+    def __getstate__(self) -> dict[str, object]:
+        """The source is sent with every shard, whose entries hold all that `load` needs."""
+        return {name: value for name, value in vars(self).items() if name not in ("_rows", "_rigs")}
 
     def screens(self) -> dict[str, Screen]:
-        return self._screens
+        return _screens_by_subject(self._rows, self._rigs)
 
     def entries(self) -> Iterator[Entry]:
         # With its rig in the annotation, a shard is rebuilt when the camera or screen changes.
-        described = {names: rig.numbers for names, rig in self._rigs.items()}
-        for row in read_sheet(self._table):  # Not kept: the source is sent with every shard.
-            # Unlike the datasets' names, a/b.png and a_b.png may both be there.
-            key = make_key(f"{row.image}-{hashlib.sha256(row.image.encode()).hexdigest()[:8]}")
-            annotation, split = (*row, described[row.camera, row.screen]), SPLITS.get(row.split)
-            yield Entry(key, row.image, row.subject, row.subject, row.place, annotation, (), split)
+        rigs = {names: rig.to_builtins() for names, rig in self._rigs.items()}
+        for row in self._rows:
+            annotation, split = (tuple(row), rigs[row.camera, row.screen]), SPLITS.get(row.split)
+            yield Entry(
+                _key(row), row.image, row.subject, row.subject, row.place, annotation, (), split
+            )
 
-    def load(self, entry: Entry) -> Frame:
-        row = Row._make(entry.annotation[:-1])
-        rig, content = self._rigs[row.camera, row.screen], self.download.read(entry.source)
+    def load(self, entry: Entry) -> Frame | Crop:
+        row, rig = Row._make(entry.annotation[0]), Rig.from_builtins(entry.annotation[1])
+        content = self.download.read(entry.source)
         try:
             image = decode_photo(content)
         except ValueError as error:
             raise BadFile(UNDECODABLE, entry.source, str(error)) from None
-        size_px = image.shape[1], image.shape[0]
+        photo = Photo(content, (image.shape[1], image.shape[0]))
+        if row.normalized:
+            return Crop(photo, row.crop_labels())
         try:
-            camera = rig.optics.camera(*size_px)
+            camera = rig.optics.camera(*photo.size_px)
         except ValueError as error:
             raise BadFile("not from that camera", entry.source, str(error)) from None
+        return Frame(photo, row.labelled(_find_face(row, image, camera), rig.screen))
+
+
+def _key(row: Row) -> str:
+    """Unlike in the datasets, a/b.png and a_b.png may both be there, and a box is part of it."""
+    face = row.image + (str(row.box_px) if row.box_px else "")
+    return make_key(f"{row.image}-{hashlib.sha256(face.encode()).hexdigest()[:8]}")
+
+
+def _find_face(row: Row, image: Image, camera: Camera) -> Face:
+    """The row's face, with its head-pose label in place of the landmarks' estimate."""
+    head_rotation = row.head_rotation
+    if row.box_px:
+        face = face_in_box(_finder(), image, camera, np.array(row.box_px), head_rotation)
+    else:
         try:
             face = main_face(_finder(), image, camera)
         except NoMainFace as reason:
             raise Filtered(str(reason)) from None
-        return Frame(Photo(content, size_px), row.labelled(face, rig.screen))
+    return face if head_rotation is None else replace(face, head_rotation=head_rotation)
 
 
 @dataclass(frozen=True)
@@ -108,7 +137,7 @@ def _check_subjects(rows: list[Row]) -> None:
     for row in rows:
         if not row.subject:
             raise GazekitError(
-                f"{row.place}: no subject. Name each picture's person in a column named subject, "
+                f"{row.place}: no subject. Name each image's person in a column named subject, "
                 "so that nobody is both trained and tested on."
             )
         if has_splits and row.split not in SPLITS:
@@ -120,6 +149,24 @@ def _check_subjects(rows: list[Row]) -> None:
             raise GazekitError(
                 f"{row.place}: {row.subject} is in {row.split} here, and in {first.split} at "
                 f"{first.place}. Keep each person in one split."
+            )
+
+
+def _check_normalized(rows: list[Row], has_rig: bool) -> None:
+    if has_rig:
+        raise UsageError(
+            "The table's faces are already normalized. Leave out --camera, --fov and --screen."
+        )
+    for row in rows:
+        if not row.normalized:
+            raise GazekitError(
+                f"{row.place}: other rows are normalized, and this one is not. Write yes in every "
+                "row, or give each kind a table of its own."
+            )
+        if row.has_target or row.box_px or row.camera or row.screen:
+            raise GazekitError(
+                f"{row.place}: a normalized face has no target, box, camera or screen. Give only "
+                "its angles in the normalized camera's frame, such as pitch_deg and yaw_deg."
             )
 
 

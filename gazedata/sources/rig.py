@@ -1,16 +1,17 @@
 """The files that describe a camera and a screen."""
 
-import tomllib
-from collections.abc import Container, Iterable
-from dataclasses import dataclass, fields
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass, fields
+from functools import cache
 from pathlib import Path
+from typing import Any, Self
 
-import cv2
 import numpy as np
 
 from ..camera import Camera
+from ..camera_file import read_camera_file
 from ..errors import GazekitError, UsageError, unknown_name
-from ..inputs import read_text
+from ..inputs import read_toml
 from ..optics import USUAL_FOV_DEG, CalibratedCamera, FieldOfView, Optics
 from ..records import parse
 from ..screen import Screen
@@ -19,12 +20,9 @@ from .download import BadFile, Download, Folder
 from .matlab import MatlabFile
 
 POSE_FILE, SIZE_FILE = "monitorPose.mat", "screenSize.mat"
+MAX_MATLAB_BYTES = 64 * 1024  # A compressed variable may unpack to a thousand times its size.
 _MATLAB_SIZES = ("width_mm", "height_mm", "width_pixel", "height_pixel")
 _FIELDS = [field.name for field in fields(Screen)]
-_REMEDY = (
-    "Name MPIIFaceGaze's Camera.mat, or OpenCV's YAML, XML or JSON file with camera_matrix and "
-    "distortion_coefficients."
-)
 
 
 @dataclass(frozen=True)
@@ -32,26 +30,36 @@ class Rig:
     optics: Optics
     screen: Screen | None
 
-    @property
-    def numbers(self) -> str:
-        """Text that changes whenever a number does."""
-        with np.printoptions(floatmode="unique"):
-            return repr(self)
+    def to_builtins(self) -> tuple[Any, Any]:
+        """Every number, in a form that an entry's annotation can hold."""
+        screen = astuple(self.screen) if self.screen else None
+        if isinstance(self.optics, FieldOfView):
+            return float(self.optics.degrees), screen
+        camera = self.optics.calibrated
+        lens = None if camera.distortion is None else camera.distortion.tolist()
+        return (camera.matrix.tolist(), lens, camera.fisheye, self.optics.size_px), screen
+
+    @classmethod
+    def from_builtins(cls, values: tuple[Any, Any]) -> Self:
+        optics, screen = values[0], Screen(*values[1]) if values[1] else None
+        if isinstance(optics, float):
+            return cls(FieldOfView(optics), screen)
+        matrix, lens, fisheye, size_px = optics
+        camera = Camera(np.array(matrix), None if lens is None else np.array(lens), fisheye)
+        return cls(CalibratedCamera(camera, size_px), screen)
 
     def for_rows(self, rows: Iterable[Row], folder: Path) -> dict[tuple[str, str], "Rig"]:
         """By a row's camera and screen: the files that it names, or else this rig's."""
-        rigs: dict[tuple[str, str], Rig] = {}
+        optics = cache(lambda name: read_optics(folder / name) if name else self.optics)
+        screen = cache(lambda name: read_screen(folder / name) if name else self.screen)
+        rigs = {}
         for row in rows:
-            if (row.camera, row.screen) in rigs:
-                continue
-            optics = read_optics(folder / row.camera) if row.camera else self.optics
-            screen = read_screen(folder / row.screen) if row.screen else self.screen
-            if row.needs_screen and screen is None:
+            rigs[row.camera, row.screen] = rig = Rig(optics(row.camera), screen(row.screen))
+            if row.needs_screen and rig.screen is None:
                 raise GazekitError(
                     f"{row.place}: a point on a screen needs that screen. Name its file with "
                     "--screen, or in a column named screen."
                 )
-            rigs[row.camera, row.screen] = Rig(optics, screen)
         return rigs
 
 
@@ -64,101 +72,67 @@ def choose_optics(camera: str | Path | Camera | None, fov_deg: float | None) -> 
 
 
 def read_optics(path: Path) -> CalibratedCamera:
-    """An OpenCV calibration file, or MPIIFaceGaze's `Camera.mat`."""
+    """A calibration file as OpenCV's users save it, or MPIIFaceGaze's `Camera.mat`."""
+    if path.suffix.lower() != ".mat":
+        return read_camera_file(path)
     try:
-        if path.suffix.lower() == ".mat":
-            return CalibratedCamera(read_camera(Folder(path.parent), path.name))
-        return _from_opencv(read_text(path))
+        return CalibratedCamera(read_camera(Folder(path.parent), path.name))
     except BadFile as bad:
-        raise GazekitError(f"{path}: {bad.detail or bad.reason}. {_REMEDY}") from None
-    except ValueError as error:
-        raise GazekitError(f"{path}: {error}. {_REMEDY}") from None
+        raise GazekitError(
+            f"{path}: {bad.detail or bad.reason}. A MATLAB camera file has cameraMatrix and "
+            "distCoeffs, like MPIIFaceGaze's Camera.mat."
+        ) from None
 
 
 def read_camera(download: Download, name: str) -> Camera:
     """MPIIFaceGaze's `Camera.mat`."""
-    file = MatlabFile(download, name, "cameraMatrix", "distCoeffs")
+    file = _small_matlab_file(download, name, "cameraMatrix", "distCoeffs")
     try:
         return Camera.checked(file.numbers("cameraMatrix", 3, 3), file.numbers("distCoeffs", -1))
     except ValueError as error:
         raise BadFile(str(error), name) from None
 
 
-def _from_opencv(text: str) -> CalibratedCamera:
-    storage = cv2.FileStorage()
-    try:
-        storage.open(text.lstrip(), cv2.FILE_STORAGE_READ | cv2.FILE_STORAGE_MEMORY)
-        nodes = {_plain(key): storage.getNode(key) for key in storage.root().keys()}  # noqa: SIM118
-    except (cv2.error, SystemError):
-        raise ValueError("OpenCV cannot parse it") from None
-
-    def numbers(counts: Container[int], *keys: str) -> list[float]:
-        """Under the first of `keys` that is there."""
-        node = next((nodes[key] for key in map(_plain, keys) if key in nodes), None)
-        found = _flatten(node) if node else []
-        if len(found) not in counts or not np.isfinite(found).all():
-            raise ValueError(f"{keys[0]} is missing, or lacks some of its numbers")
-        return found
-
-    is_fisheye = "fisheyemodel" in nodes and nodes["fisheyemodel"].real()
-    model = nodes["distortionmodel"].string() if "distortionmodel" in nodes else ""
-    if is_fisheye or model in ("equidistant", "fisheye"):
-        raise ValueError("a fisheye calibration, where gazekit needs OpenCV's pinhole model")
-    matrix = np.reshape(numbers([9], "camera_matrix"), (3, 3))
-    distortion = np.array(numbers(range(4, 15), "distortion_coefficients", "dist_coeffs"))
-    camera = Camera.checked(matrix, distortion)
-    if not nodes.keys() & {"imagewidth", "imageheight"}:
-        return CalibratedCamera(camera)
-    (width_px,), (height_px,) = numbers([1], "image_width"), numbers([1], "image_height")
-    if min(width_px, height_px) < 1:
-        raise ValueError("image_width and image_height must be positive")
-    return CalibratedCamera(camera, (round(width_px), round(height_px)))
-
-
-def _plain(key: str) -> str:
-    """OpenCV's own samples write camera_matrix, Camera_Matrix and cameraMatrix."""
-    return key.lower().replace("_", "")
-
-
-def _flatten(node: cv2.FileNode, depth: int = 3) -> list[float]:
-    """The numbers of an `opencv-matrix` or of plain lists, with NaN for anything else."""
-    if depth and node.isMap():
-        return _flatten(node.getNode("data"), depth - 1)
-    if depth and node.isSeq():
-        return [value for i in range(node.size()) for value in _flatten(node.at(i), depth - 1)]
-    return [node.real() if node.isInt() or node.isReal() else np.nan]
-
-
 def read_screen(path: Path) -> Screen:
     """A TOML file with `Screen`'s fields, or one of MPIIFaceGaze's `Calibration` folders."""
-    if path.is_dir():
-        try:
-            return read_monitor(Folder(path))
-        except BadFile as bad:
-            raise GazekitError(
-                f"{path / bad.place}: {bad.reason}. Name a TOML file, or a folder with "
-                f"{POSE_FILE} and {SIZE_FILE}."
-            ) from None
     try:
-        values = tomllib.loads(read_text(path))
-        for name in values.keys() - _FIELDS:
-            raise GazekitError(f"{path}: {unknown_name('key', name, _FIELDS)}")
-        return parse(Screen, values)
-    except (ValueError, RecursionError) as error:
+        screen = read_monitor(Folder(path)) if path.is_dir() else _screen_from_toml(path)
+        screen.check_possible()
+    except BadFile as bad:
+        raise GazekitError(
+            f"{path / bad.place}: {bad.reason}. Name a TOML file, or a folder with "
+            f"{POSE_FILE} and {SIZE_FILE}."
+        ) from None
+    except ValueError as error:
         raise GazekitError(
             f"{path}: {str(error).lstrip(': ')}. A screen is a TOML file with width_mm, height_mm, "
             "width_px, height_px and corner_mm = [x, y, z]."
         ) from None
+    return screen
+
+
+def _screen_from_toml(path: Path) -> Screen:
+    values = read_toml(path)
+    for name in values.keys() - _FIELDS:
+        raise GazekitError(f"{path}: {unknown_name('key', name, _FIELDS)}")
+    return parse(Screen, values)
 
 
 def read_monitor(calibration: Download) -> Screen:
     """The screen in one of MPIIFaceGaze's `Calibration` folders."""
-    pose = MatlabFile(calibration, POSE_FILE, "rvects", "rvecs", "tvecs")
-    turn_key = "rvecs" if "rvecs" in pose.variables else "rvects"  # The readme's, and the files'.
-    size = MatlabFile(calibration, SIZE_FILE, *_MATLAB_SIZES)
+    pose = _small_matlab_file(calibration, POSE_FILE, "rvects", "rvecs", "tvecs")
+    # The dataset's readme says rvecs, and its files rvects.
+    rotation_key = "rvecs" if "rvecs" in pose.variables else "rvects"
+    size = _small_matlab_file(calibration, SIZE_FILE, *_MATLAB_SIZES)
     values = [size.numbers(key, 1).item() for key in _MATLAB_SIZES]
-    values += [pose.numbers(key, 3).tolist() for key in ("tvecs", turn_key)]
+    values += [pose.numbers(key, 3).tolist() for key in ("tvecs", rotation_key)]
     try:
         return parse(Screen, dict(zip(_FIELDS, values, strict=True)))
     except ValueError:
         raise BadFile("not the size and pose of a screen", SIZE_FILE) from None
+
+
+def _small_matlab_file(download: Download, name: str, *keys: str) -> MatlabFile:
+    if (stamp := download.stamp(name)) and stamp[0] > MAX_MATLAB_BYTES:
+        raise BadFile(f"file above the limit of {MAX_MATLAB_BYTES >> 10} KiB", name)
+    return MatlabFile(download, name, *keys)

@@ -1,5 +1,6 @@
 """`gazekit normalize custom`, against the same frames in MPIIFaceGaze's layout."""
 
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,9 @@ import pytest
 
 from gazedata import open_shards
 from gazedata.geometry import angle_between_deg
+from gazedata.landmarks import find_faces
+from gazedata.sheet import BOX_PX
+from gazedata.sources import custom
 from gazedata.synthetic import plan
 from gazetrain.inference.predictor import Predictor
 from gazetrain.runs.lineage import Exposure, Lineage
@@ -132,3 +136,107 @@ def test_only_two_named_datasets_are_taken_for_other_people(normalize, portrait,
     assert apart == {("lab", "lab 2"), ("lab 2", "lab")}
     dataset = shards[""].manifest.dataset
     assert not dataset.has_people_of(replace(dataset, family="customers"))
+
+
+def head_in_camera(sample):
+    return sample.labels.camera_to_normalized.T @ sample.labels.head_rotation
+
+
+HALF, ROOT = 0.5, 0.75**0.5
+
+
+@pytest.mark.parametrize(
+    ("angles", "nose", "chin"),
+    [
+        ({"head_pitch_deg": 30, "head_yaw_deg": 0}, (0, -HALF, -ROOT), (0, ROOT, -HALF)),
+        ({"head_pitch_deg": 30, "head_yaw_deg": 90}, (-1, 0, 0), (0, ROOT, -HALF)),
+        ({"head_tilt_deg": 30, "head_pan_deg": 90}, (-ROOT, -HALF, 0), (-HALF, ROOT, 0)),
+        (
+            {"head_pitch_rad": 0, "head_yaw_rad": 0, "head_roll_rad": np.pi / 6},
+            (0, 0, -1),
+            (-HALF, ROOT, 0),
+        ),
+    ],
+)
+def test_a_head_pose_is_stored_as_labelled(normalize, portrait, tmp_path, angles, nose, chin):
+    normalize([{"image": "a.png", "subject": "a", **angles}], "--size", 32)
+    (sample,) = open_shards(tmp_path / "out")
+    assert sample.labels.gaze is None
+    assert -head_in_camera(sample)[:, 2] == pytest.approx(nose, abs=1e-5)
+    assert head_in_camera(sample)[:, 1] == pytest.approx(chin, abs=1e-5)
+
+
+def test_a_box_says_which_face_is_meant(normalize, portrait, finder, tmp_path):
+    one = np.array(PIL.Image.open(tmp_path / "a.png"))
+    PIL.Image.fromarray(np.hstack([one, one])).save(tmp_path / "two.png")
+    box_px = find_faces(finder, one)[0].box_px
+    boxes = [box_px + np.array([350, 0, 350, 0]), box_px + 9, [""] * 4]
+    rows = [portrait | {"image": "two.png"} | dict(zip(BOX_PX, b, strict=True)) for b in boxes]
+    assert "1 filtered: several faces" in normalize(rows, "--size", 32).stdout
+    right, left = (sample.labels for sample in open_shards(tmp_path / "out"))
+    assert left.face_center_mm[0] < -100 and right.face_center_mm[0] > 100
+    assert left.eye_centers_px is not None and right.eye_centers_px is not None
+
+
+def test_a_box_alone_gives_nearly_the_finders_crop(
+    normalize, portrait, finder, tmp_path, monkeypatch
+):
+    box_px = find_faces(finder, np.array(PIL.Image.open(tmp_path / "a.png")))[0].box_px
+    row = portrait | {"head_pitch_deg": 0, "head_yaw_deg": 0}
+    rows = [row | dict(zip(BOX_PX, box_px, strict=True))]
+    normalize(rows, "--size", 32, "--workers", 1)
+    monkeypatch.setattr(type(finder), "landmarks", lambda *_: None)
+    normalize(rows, "--size", 32, "--workers", 1, out="missed")
+    (found,), (missed,) = open_shards(tmp_path / "out"), open_shards(tmp_path / "missed")
+    assert missed.labels.eye_centers_px is None
+    assert head_in_camera(missed) == pytest.approx(np.eye(3), abs=1e-5)
+    centers_mm = found.labels.face_center_mm, missed.labels.face_center_mm
+    assert angle_between_deg(*centers_mm) < 1.5
+    assert centers_mm[1][2] == pytest.approx(centers_mm[0][2], rel=0.15)
+
+
+@pytest.fixture
+def crop(tmp_path, monkeypatch):
+    """A row for a face that is already normalized, where no finder can be had."""
+    monkeypatch.setenv("GAZEKIT_FACE_FINDER", str(tmp_path))
+    pixels = np.zeros((64, 64, 3), np.uint8)
+    pixels[:, 32:] = 200
+    PIL.Image.fromarray(pixels).save(tmp_path / "a.png")
+    labels = {"pitch_deg": 0, "yaw_deg": 30, "head_pitch_deg": 30, "head_yaw_deg": 0}
+    return {"image": "a.png", "subject": "a", "normalized": "yes", **labels}
+
+
+def test_normalized_faces_are_only_resized(crop, tmp_path):
+    table = write_table(tmp_path / "labels.csv", [crop])
+    run("normalize", "custom", table, tmp_path / "out", "--size", 32)
+    (sample,) = shards = open_shards(tmp_path / "out")
+    assert shards.manifest.dataset.already_cut
+    assert np.abs(sample.image[..., 0] - np.repeat([0, 200], 16)).max() <= 2
+    assert sample.labels.gaze == pytest.approx([-HALF, 0, -ROOT], abs=1e-5)
+    assert -sample.labels.head_rotation[:, 2] == pytest.approx([0, -HALF, -ROOT], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "status", "message"),
+    [
+        ({"normalized": ""}, (), 1, "line 3: other rows are normalized"),
+        ({"normalized": "maybe"}, (), 1, "Write yes or no"),
+        ({"camera": "c.yml"}, (), 1, "line 3: a normalized face has no"),
+        ({}, ("--fov", 60), 2, "Leave out --camera, --fov"),
+    ],
+)
+def test_normalized_faces_have_no_camera(crop, tmp_path, changes, options, status, message):
+    row = crop | {"camera": ""}
+    table = write_table(tmp_path / "labels.csv", [row, row | changes])
+    result = run("normalize", "custom", table, tmp_path / "out", *options, status=status)
+    assert message in result.stderr
+
+
+def test_a_job_carries_no_other_persons_rig(finder, tmp_path):
+    def pickled_bytes(people):
+        for n in range(people):
+            (tmp_path / f"{n}.yml").write_text(f"K: [{50 + n},0,32,0,50,18,0,0,1]\nD: [0,0,0,0,0]")
+        rows = [{"image": n, "subject": n, "camera": f"{n}.yml", **ANGLES} for n in range(people)]
+        return len(pickle.dumps(custom.Custom(write_table(tmp_path / "labels.csv", rows))))
+
+    assert pickled_bytes(20) == pickled_bytes(1)
