@@ -119,7 +119,8 @@ def read_sheet(path: Path, *, needs_camera_gaze: bool = True) -> list[Row]:
     all_lines, delimiter = (_workbook_lines(path), ",") if is_workbook else _text_lines(path)
     lines = ((place, cells) for place, cells in all_lines if any(cells))
     columns = _Columns.of(*next(lines), needs_camera_gaze)
-    rows, lengths = [], _Lengths()
+    rows: list[Row] = []
+    lengths = _Lengths()
     for place, line in lines:
         if len(rows) == MAX_ROWS:
             raise GazekitError(f"{path} is above the limit of {MAX_ROWS:,} rows. Split it.")

@@ -1,7 +1,9 @@
 """The user's own images, listed in a table. Their faces are found as `predict` finds them."""
 
 import hashlib
+import math
 import threading
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +19,7 @@ from ..landmarks.search import NoMainFace, main_face
 from ..landmarks.weights import finder_files
 from ..normalize import Face
 from ..photos import Photo, decode_photo
+from ..progress import note
 from ..screen import Screen
 from ..sheet import Row, read_sheet
 from .base import Crop, Entry, Filtered, Frame, Preset, Source, Split, make_key
@@ -45,6 +48,7 @@ class Custom(Source):
         super().__init__(_Anywhere(table.parent.absolute()))
         self._rows = rows = read_sheet(table, needs_camera_gaze=False)
         _check_subjects(rows)
+        _note_pan_and_tilt(rows)
         if name := _dataset_name(table, rows):
             self.title, self.family = f"{self.title} ({name})", f"{self.family}/{name}"
         self.already_cut = any(row.normalized for row in rows)  # type: ignore[misc]
@@ -65,11 +69,13 @@ class Custom(Source):
     def entries(self) -> Iterator[Entry]:
         # With its rig in the annotation, a shard is rebuilt when the camera or screen changes.
         rigs = {names: rig.to_builtins() for names, rig in self._rigs.items()}
+        boxes: dict[str, dict[tuple[float, ...], int]] = defaultdict(dict)
         for row in self._rows:
-            annotation, split = (tuple(row), rigs[row.camera, row.screen]), SPLITS.get(row.split)
-            yield Entry(
-                _key(row), row.image, row.subject, row.subject, row.place, annotation, (), split
-            )
+            # A key outlasts the correction of a box, and an image may have several.
+            number = boxes[row.image].setdefault(row.box_px, len(boxes[row.image]))
+            key, split = _key(row.image, number), SPLITS.get(row.split)
+            annotation = tuple(row), rigs[row.camera, row.screen]
+            yield Entry(key, row.image, row.subject, row.subject, row.place, annotation, (), split)
 
     def load(self, entry: Entry) -> Frame | Crop:
         row, rig = Row._make(entry.annotation[0]), Rig.from_builtins(entry.annotation[1])
@@ -88,10 +94,10 @@ class Custom(Source):
         return Frame(photo, row.labelled(_find_face(row, image, camera), rig.screen))
 
 
-def _key(row: Row) -> str:
-    """Unlike in the datasets, a/b.png and a_b.png may both be there, and a box is part of it."""
-    face = row.image + (str(row.box_px) if row.box_px else "")
-    return make_key(f"{row.image}-{hashlib.sha256(face.encode()).hexdigest()[:8]}")
+def _key(image: str, face_number: int) -> str:
+    """Unlike the datasets' names, a/b.png and a_b.png may both be there."""
+    name = f"{image}-{hashlib.sha256(image.encode()).hexdigest()[:8]}"
+    return make_key(f"{name}-{face_number}" if face_number else name)
 
 
 def _find_face(row: Row, image: Image, camera: Camera) -> Face:
@@ -150,6 +156,17 @@ def _check_subjects(rows: list[Row]) -> None:
                 f"{row.place}: {row.subject} is in {row.split} here, and in {first.split} at "
                 f"{first.place}. Keep each person in one split."
             )
+
+
+def _note_pan_and_tilt(rows: list[Row]) -> None:
+    """Measured Euler angles have some roll. Without any, they may be a pan and a tilt."""
+    angles_rad = [row.head_rad for row in rows if row.head_rad and not row.head_pans_first]
+    is_oblique = any(abs(pitch * yaw) > math.radians(30) ** 2 for pitch, yaw, _ in angles_rad)
+    if is_oblique and not any(roll for *_, roll in angles_rad):
+        note(
+            "The head's pitch and yaw are read as Euler angles with no roll. If they say where the "
+            "nose points, name the columns head_tilt_deg and head_pan_deg."
+        )
 
 
 def _check_normalized(rows: list[Row], has_rig: bool) -> None:

@@ -159,7 +159,8 @@ HALF, ROOT = 0.5, 0.75**0.5
     ],
 )
 def test_a_head_pose_is_stored_as_labelled(normalize, portrait, tmp_path, angles, nose, chin):
-    normalize([{"image": "a.png", "subject": "a", **angles}], "--size", 32)
+    result = normalize([{"image": "a.png", "subject": "a", **angles}], "--size", 32)
+    assert ("head_pan_deg" in result.stderr) == (angles.get("head_yaw_deg") == 90)
     (sample,) = open_shards(tmp_path / "out")
     assert sample.labels.gaze is None
     assert -head_in_camera(sample)[:, 2] == pytest.approx(nose, abs=1e-5)
