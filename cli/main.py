@@ -81,6 +81,12 @@ def gazekit() -> None:
     """3D gaze estimation, from raw dataset downloads to trustworthy results."""
 
 
+@gazekit.result_callback()
+def _after_success(*results: object, **options: object) -> None:
+    if ranks := sys.modules.get("gazetrain.ranks"):  # Only if the command has loaded torch.
+        ranks.leave_ranks()
+
+
 def main() -> None:
     _on_termination(_stop)
     if os.environ.get("RANK", "0") != "0" and "LOCAL_RANK" in os.environ:

@@ -1,20 +1,26 @@
 """The device that a model runs on, and the precision that pays there."""
 
+import functools
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 import torch
 from torch import nn
 
 from gazedata.errors import GazekitError, UsageError
+from gazedata.progress import note
 
-from .ranks import Ranks
+from .cuda import gpu_problem, kernel_problem, usable_gpu_count
+from .ranks import ALONE, Ranks
 
 Precision = Literal["auto", "float32", "bfloat16"]
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
+
+MIN_TORCH_FOR_MPS_TRAINING = "2.14"
+"""Earlier ones mishandle channels-last maps (PyTorch issue 175189)."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,8 @@ class Hardware:
     device: torch.device
     bfloat16: bool
     ranks: Ranks
+    uncompilable: set[type] = field(default_factory=set, compare=False)
+    """The models that have failed to compile here, which later folds need not try again."""
 
     def __str__(self) -> str:
         devices = f"{self.ranks.size} x {self.device.type}" if self.ranks.size > 1 else self.device
@@ -34,16 +42,19 @@ class Hardware:
         return module.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def choose_hardware(device: str, precision: Precision, ranks: Ranks) -> Hardware:
-    """CUDA if there is any, else MPS, else the CPU; "auto" is bfloat16 where that is native."""
-    chosen = _device(device)
+def choose_hardware(
+    device: str, precision: Precision, ranks: Ranks, training: bool = True
+) -> Hardware:
+    """Of the devices that work, CUDA, then MPS, then the CPU; bfloat16 where that is native."""
+    if device.lower() == "auto":
+        chosen = _fastest_device(ranks, training)
+    else:
+        chosen = _named_device(device, ranks)
+        if problem := _problem(chosen, training):
+            raise GazekitError(f"{problem} Or use --device cpu.")
     if chosen.type == "mps" and ranks.size > 1:
         raise UsageError("Several ranks cannot share MPS. Use one, or --device cpu.")
     if chosen.type == "cuda":
-        if ranks.local_rank is not None and chosen.index is not None:
-            raise UsageError("Each rank takes its own GPU. Pick them with CUDA_VISIBLE_DEVICES.")
-        if ranks.local_rank is not None:
-            chosen = _device(f"cuda:{ranks.local_rank}")
         if chosen.index is not None:
             torch.cuda.set_device(chosen)
         torch.backends.cudnn.benchmark = True
@@ -65,17 +76,51 @@ def explaining_memory(remedy: str) -> Iterator[None]:
         raise GazekitError(f"The device ran out of memory. {remedy}") from error
 
 
-def _device(name: str) -> torch.device:
-    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
-    counts["cpu"] = 1
-    if name == "auto":
-        return torch.device(next(kind for kind, count in counts.items() if count))
+def _device_counts() -> dict[str, int]:
+    """Of each type, the fastest first. Some may not work."""
+    mps = int(torch.backends.mps.is_available())
+    return {"cuda": torch.cuda.device_count(), "mps": mps, "cpu": 1}
+
+
+def _fastest_device(ranks: Ranks, training: bool) -> torch.device:
+    kind = next(kind for kind, count in _device_counts().items() if count)
+    device = _named_device(kind, ranks if usable_gpu_count() else ALONE)
+    problem = _problem(device, training)
+    if problem is None:
+        return device
+    if ranks.local_rank is not None and usable_gpu_count():  # Its peers will be on their GPUs.
+        raise GazekitError(f"{problem} Or leave that GPU out of CUDA_VISIBLE_DEVICES.")
+    _warn_once(f"WARNING: running on the CPU, which is far slower. {problem}")
+    return torch.device("cpu")
+
+
+_warn_once = functools.cache(note)
+
+
+def _named_device(name: str, ranks: Ranks) -> torch.device:
+    counts = _device_counts()
     kind, _, index = name.lower().partition(":")
     if kind not in counts or (index and not index.isdecimal()):
         raise UsageError(f"Unknown device {name!r}. Choose auto, cpu, mps, cuda or cuda:N.")
+    if kind == "cuda" and ranks.local_rank is not None:
+        if index:
+            raise UsageError("Each rank takes its own GPU. Pick them with CUDA_VISIBLE_DEVICES.")
+        name, index = f"cuda:{ranks.local_rank}", str(ranks.local_rank)
     if int(index or 0) >= counts[kind]:
         raise GazekitError(f"PyTorch finds no device {name} here. Change --device or --devices.")
     return torch.device(kind, int(index)) if index else torch.device(kind)
+
+
+def _problem(device: torch.device, training: bool) -> str | None:
+    """Why the device must not be used, and what to install."""
+    if device.type == "cuda":
+        return gpu_problem(device.index or 0) or kernel_problem(device)
+    if device.type == "mps" and training and torch.__version__ < MIN_TORCH_FOR_MPS_TRAINING:
+        return (
+            f"On MPS, torch {torch.__version__} computes wrong gradients for batch norm. "
+            f"Install torch {MIN_TORCH_FOR_MPS_TRAINING} or later."
+        )
+    return None
 
 
 def _has_native_bfloat16(device: torch.device) -> bool:

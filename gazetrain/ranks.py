@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import re
 import signal
 import threading
 import time
@@ -17,6 +18,8 @@ from numpy.typing import ArrayLike
 
 from gazedata.errors import GazekitError
 from gazedata.geometry import FloatArray
+
+from .cuda import usable_gpu_count
 
 
 @dataclass(frozen=True)
@@ -50,11 +53,12 @@ class Ranks:
         try:
             yield
         except RuntimeError as error:
-            if not (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
+            if not (isinstance(error, dist.DistError) or re.search("(?i)gloo|nccl", str(error))):
                 raise
             raise GazekitError(
-                f"Rank {self.rank} lost touch with another rank, which has failed, died or hung. "
-                "Mend any error above, and run the same command again to resume."
+                f"Rank {self.rank} lost touch with another rank, which has failed, died or hung "
+                f"({' '.join(str(error).split())}). Fix any error above, and run the same command "
+                "again to resume."
             ) from error
 
 
@@ -66,18 +70,25 @@ def join_ranks(patience: timedelta = timedelta(hours=1)) -> Ranks:
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "LOCAL_RANK" not in os.environ:
         return ALONE
     if not dist.is_initialized():
-        has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+        has_nccl = usable_gpu_count() > 0 and dist.is_nccl_available()
         try:
             dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=patience)
         except (RuntimeError, ValueError) as error:
-            reason = str(error).partition("\n")[0]
+            reason = " ".join(str(error).split())
             raise GazekitError(
                 f"The ranks cannot meet: {reason}. Check torchrun's endpoint, and that "
                 "GLOO_SOCKET_IFNAME names a network that all nodes share."
             ) from error
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        if not has_nccl:  # An exit handler cannot know whether this rank has failed.
+            atexit.register(leave_ranks)
         threading.Thread(target=_stop_with_launcher, args=[os.getppid()], daemon=True).start()
     return Ranks(dist.get_rank(), dist.get_world_size(), int(os.environ["LOCAL_RANK"]))
+
+
+def leave_ranks() -> None:
+    """Call this only after success: under NCCL it waits for peers that are in a collective."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def _stop_with_launcher(launcher: int) -> None:

@@ -1,9 +1,10 @@
 """The frozen head trunk's features, computed once and kept on the disk for every later run.
 
-There is a file for each shard. Its name is a hash of the trunk's weights, the shard's bytes and
-the framing, so stale features cannot be found, and it ends in a checksum of its content.
+There is a file for each shard. Its name is a hash of the trunk's weights and operations, the
+shard's bytes and the framing, so stale features cannot be found. It ends in its own checksum.
 """
 
+import copy
 import hashlib
 
 import numpy as np
@@ -17,7 +18,7 @@ from gazedata.records import digest
 
 from ..hardware import Hardware
 from ..models import folded
-from ..runs.weights import checksum
+from ..models.tracing import computation_digest, trial_faces
 from .corpus import Corpus, Positions
 from .reader import Reader
 
@@ -32,9 +33,15 @@ class HeadFeatures:
         self._views = 2 if mirror else 1
         shards = [shard for part in corpus.parts for shard in part.shards]
         self._starts = np.cumsum([0, *(len(shard.rows) for shard in shards)])
-        common = (checksum(trunk.state_dict()), corpus.framing, self._views, hardware.bfloat16)
+        images = torch.from_numpy(trial_faces(1, corpus.framing.size_px)[0])
+        computation = computation_digest(copy.deepcopy(trunk).cpu().eval(), images)
+        common = (computation, corpus.framing, self._views, hardware.bfloat16)
         folder = cache_folder() / "head-features"
-        self._paths = [folder / digest((common, shard.sha256)) for shard in shards]
+        self._paths = [
+            folder / digest((common, part.manifest.settings.framing, shard.sha256))
+            for part in corpus.parts
+            for shard in part.shards
+        ]
         self._row_bytes: dict[int, int] = {}
 
     def prepare(self, positions: Positions) -> None:
@@ -60,7 +67,7 @@ class HeadFeatures:
                 f"Cannot make {error.filename}: {error.strerror}. Set GAZEKIT_CACHE to a folder "
                 "that you can write to."
             ) from None
-        trunk = self._hardware.place(folded(self._trunk))
+        trunk = self._hardware.place(folded(self._trunk, self._corpus.framing.size_px))
         with progress("Head features", total, "faces") as meter:
             for number in missing:
                 if self._adopt(number):  # Another process has got there first.

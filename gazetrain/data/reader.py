@@ -67,10 +67,12 @@ class Reader:
         head_features: Callable[[Positions], np.ndarray] | None = None,
         threads: int | None = None,
         memory_bytes: int = 0,
+        max_scan_batch: int | None = None,
     ) -> None:
         self._corpus, self._label, self.device = corpus, label, device
         self._head_features, self._memory_bytes = head_features, memory_bytes
         self._threads = threads or min(available_cores(), MAX_DEFAULT_THREADS)
+        self._max_scan_batch = max_scan_batch
         self._kept: Batch | None = None
         self._is_kept = np.zeros(len(corpus), bool)
 
@@ -88,9 +90,12 @@ class Reader:
                     yield self._keep(positions, decoding.result().map(self._send))
 
     def scan(self, positions: Positions) -> Iterator[Batch]:
-        """The samples in order, in batches of a size that suits inference on the device."""
+        """The samples in order, in batches of a size that suits inference on the device.
+
+        With the training batch as `max_scan_batch`, validation needs less memory than training.
+        """
         size = INFERENCE_BATCH_PIXELS[self.device.type] // self._corpus.framing.size_px**2
-        return self.read(in_batches(positions, max(size, 1)))
+        return self.read(in_batches(positions, max(min(size, self._max_scan_batch or size), 1)))
 
     def _start(self, pool: Executor, positions: Positions) -> Future[Batch] | None:
         """Begin to decode the samples, unless they are all kept."""

@@ -13,10 +13,12 @@ from .network import Card
 
 
 class EagerNetwork:
-    def __init__(self, run: Run, device: str) -> None:
-        self._hardware = choose_hardware(device, "float32", Ranks())
-        self.model = self._hardware.place(folded(run.load_model()))
-        settings, lineage = run.settings, run.record.lineage
+    def __init__(self, run: Run, device: str, fold: bool = True) -> None:
+        self._hardware = choose_hardware(device, "float32", Ranks(), training=False)
+        settings, lineage, model = run.settings, run.record.lineage, run.load_model().eval()
+        self.model = self._hardware.place(
+            folded(model, settings.framing.size_px) if fold else model
+        )
         self.card = Card(
             model=settings.model,
             task=settings.task,

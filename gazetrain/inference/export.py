@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import cv2
 import numpy as np
 import torch
 
@@ -17,6 +16,7 @@ from gazedata.ownership import require_replaceable
 from gazedata.progress import note
 from gazedata.records import to_json
 
+from ..models.tracing import trial_faces
 from ..runs.run import Run, open_run
 from ..tasks import TASKS
 from .eager import EagerNetwork
@@ -30,7 +30,7 @@ TRACED_BATCH, CHECKED_BATCHES = 2, (1, 3)
 class Exported:
     card: Card
     difference_deg: float
-    """The largest between the file's answers and torch's."""
+    """The largest between the file's predictions and those of the plain model in torch."""
 
 
 def export(run: Run | str | Path, file: str | Path) -> Exported:
@@ -43,10 +43,11 @@ def export(run: Run | str | Path, file: str | Path) -> Exported:
         import onnxscript  # noqa: F401
     except ImportError as error:
         raise missing_extra("onnx", "Exporting", error) from None
-    eager = EagerNetwork(run if isinstance(run, Run) else open_run(run), "cpu")
-    note(f"Exporting {eager.card.model}; this takes up to a minute")
-    content = _to_onnx(eager)
-    difference_deg = _difference_deg(eager, OnnxNetwork(content, path))
+    opened = run if isinstance(run, Run) else open_run(run)
+    plain = EagerNetwork(opened, "cpu", fold=False)
+    note(f"Exporting {plain.card.model}; this takes up to a minute")
+    content = _to_onnx(EagerNetwork(opened, "cpu"))
+    difference_deg = _difference_deg(plain, OnnxNetwork(content, path))
     if not difference_deg <= MAX_DIFFERENCE_DEG:
         raise GazekitError(
             f"The exported model is {difference_deg:.3f} degrees from torch's, above the limit of "
@@ -54,12 +55,12 @@ def export(run: Run | str | Path, file: str | Path) -> Exported:
         )
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, content)
-    return Exported(eager.card, difference_deg)
+    return Exported(plain.card, difference_deg)
 
 
 def _to_onnx(eager: EagerNetwork) -> bytes:
     card = eager.card
-    inputs = eager.inputs(*_trial_faces(TRACED_BATCH, card.framing.size_px))
+    inputs = eager.inputs(*trial_faces(TRACED_BATCH, card.framing.size_px))
     with _quietly():
         program = torch.onnx.export(
             eager.model,
@@ -79,17 +80,8 @@ def _to_onnx(eager: EagerNetwork) -> bytes:
 
 def _difference_deg(eager: EagerNetwork, exported: OnnxNetwork) -> float:
     error_deg = TASKS[eager.card.task].error_deg
-    batches = [_trial_faces(count, eager.card.framing.size_px) for count in CHECKED_BATCHES]
+    batches = [trial_faces(count, eager.card.framing.size_px) for count in CHECKED_BATCHES]
     return float(np.concatenate([error_deg(eager(*b), exported(*b)) for b in batches]).max())
-
-
-def _trial_faces(count: int, size_px: int) -> tuple[np.ndarray, np.ndarray]:
-    """Smooth random pictures, which excite a network more like faces do than white noise does."""
-    rng = np.random.default_rng(count)
-    blotches = rng.integers(256, size=(count, 12, 12, 3), dtype=np.uint8)
-    images = np.stack([cv2.resize(small, (size_px, size_px)) for small in blotches])
-    eyes = rng.normal([[0.27, 0.34], [0.73, 0.34]], 0.02, (count, 2, 2))
-    return images, (eyes * size_px).astype(np.float32)
 
 
 @contextmanager

@@ -1,30 +1,89 @@
 """Batch norm folded into the layer before it, for inference."""
 
 import copy
-from itertools import pairwise
-from typing import TypeVar
+from collections import Counter
+from contextlib import suppress
+from typing import Any, TypeVar
 
-from torch import nn
-from torch.nn.utils.fusion import fuse_conv_bn_eval, fuse_linear_bn_eval
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_weights
+
+from .tracing import Trace, tensors_in, trial_faces
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
+MAX_RELATIVE_DIFFERENCE = 1e-4
+"""For a unit vector, 0.006 degrees."""
+# The exact class of a layer and of its batch norm, and the dimensions of what passes between them.
+_FOLDABLE = {(nn.Conv2d, nn.BatchNorm2d, 4), (nn.Linear, nn.BatchNorm1d, 2)}
 
-def folded(module: AnyModule) -> AnyModule:
-    """A faster copy of one of gazekit's models or trunks, for inference only.
 
-    Its outputs are those of `module.eval()`, up to rounding; its state dict has other keys. This
-    relies on a rule that every model here keeps: a batch norm that is registered straight after
-    a convolution or linear layer is applied straight after it.
+def folded(module: AnyModule, size_px: int = 224) -> AnyModule:
+    """A copy of a model or trunk for inference only, with the outputs of `module.eval()`.
+
+    It is run on a trial face of that size. A batch norm is folded only if it is seen to be the
+    sole user of a layer's output, and the copy stays plain unless folding kept its outputs.
     """
-    result = copy.deepcopy(module).eval()
-    for parent in list(result.modules()):
-        for (name, layer), (norm_name, norm) in pairwise(list(parent.named_children())):
-            if isinstance(layer, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
-                setattr(parent, name, fuse_conv_bn_eval(layer, norm))
-            elif isinstance(layer, nn.Linear) and isinstance(norm, nn.BatchNorm1d):
-                setattr(parent, name, fuse_linear_bn_eval(layer, norm))
-            else:
-                continue
-            setattr(parent, norm_name, nn.Identity())
-    return result.eval().requires_grad_(False)
+    if any(isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d) for part in module.modules()):
+        with suppress(Exception):  # A user's model may refuse the trial in any way.
+            device = tensors_in(module.state_dict())[0].device
+            candidate = _inference_copy(module).cpu()  # A GPU may round by more than the limit.
+            _fold_and_check(candidate, size_px)
+            return candidate.to(device)
+    return _inference_copy(module)
+
+
+def _inference_copy(module: AnyModule) -> AnyModule:
+    result = copy.deepcopy(module)
+    result.eval().requires_grad_(False)
+    return result
+
+
+@torch.no_grad()
+def _fold_and_check(module: nn.Module, size_px: int) -> None:
+    faces = trial_faces(1, size_px)[: 1 + getattr(module, "needs_eye_centers", False)]
+    inputs = list(map(torch.from_numpy, faces))
+    with Trace() as trace:
+        expected = module(*inputs)
+    pairs = _foldable_pairs(module, trace, tensors_in(expected))
+    for norm, layer in pairs.items():
+        weight, bias = layer.weight, layer.bias
+        statistics = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+        layer.weight, layer.bias = fuse_conv_bn_weights(weight, bias, *statistics)
+    for name, part in list(module.named_modules(remove_duplicate=False)):
+        if part in pairs:
+            module.set_submodule(name, nn.Identity().eval())
+    for actual, plain in zip(tensors_in(module(*inputs)), tensors_in(expected), strict=True):
+        limit = MAX_RELATIVE_DIFFERENCE * float(plain.abs().max())
+        if not (actual.shape == plain.shape and (actual - plain).abs().max() <= limit):
+            raise ValueError("folding changed the outputs")
+
+
+def _foldable_pairs(module: nn.Module, trace: Trace, outputs: list[Tensor]) -> dict[Any, Any]:
+    """Each batch norm with its layer, where nothing else uses their tensors or comes between."""
+    used = [*outputs, *(tensor for call in trace.calls for tensor in tensors_in(call.arguments))]
+    uses = Counter(map(id, used))
+    owners = {id(t): part for part in module.modules() if _is_stock(part) for t in _tensors(part)}
+    layers, pairs = {}, {}
+    for function, (arguments, options), result in trace.calls:
+        if function in (F.conv2d, F.linear) and len(arguments) > 1:
+            layers[id(result)] = owners.get(id(arguments[1]))
+        elif function is F.batch_norm and not options["training"]:
+            between, norm = arguments[0], owners.get(id(arguments[1]))
+            layer = layers.get(id(between))
+            if layer and norm and (type(layer), type(norm), between.ndim) in _FOLDABLE:
+                tensors = [between, *_tensors(layer), *_tensors(norm)]
+                if all(uses[id(tensor)] <= 1 for tensor in tensors):
+                    pairs[norm] = layer
+    return pairs
+
+
+def _tensors(part: nn.Module) -> list[Tensor]:
+    return [*part.parameters(recurse=False), *part.buffers(recurse=False)]
+
+
+def _is_stock(part: nn.Module) -> bool:
+    """Whether it does just what its class does."""
+    return not (part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part))

@@ -40,7 +40,8 @@ def load_tensors(path: Path, remedy: str, expected: str | None = None) -> tuple[
     try:
         with safetensors.safe_open(path, "pt") as file:
             total, _, text = (file.metadata() or {}).get("gazekit", "").partition(" ")
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            # Copies, because Windows cannot replace or delete a file that is still mapped.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, OSError) as error:
         raise GazekitError(f"{path} is missing or damaged: {error}. {remedy}") from None
     if checksum(tensors, text) != (expected or total):

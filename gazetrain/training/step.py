@@ -17,6 +17,7 @@ from .recipes import Recipe
 
 TRIAL_STEPS = 3
 """A CUDA graph is recorded on its second call and replayed on its third."""
+MAX_COMPILED_DIFFERENCE, NOISE_TRIALS = 0.02, 2
 
 
 class Objective(nn.Module):
@@ -35,24 +36,55 @@ class Objective(nn.Module):
             return loss_of(self.model, batch, self._loss_name)
 
     def compile_for(self, batch: Batch, cuda_graphs: bool) -> None:
-        """Compile for batches like this one, if that works. Later models reuse the code."""
+        """Compile for batches like this one, if that gives the plain step's results.
+
+        Later models reuse the code.
+        """
+        if type(self.model) in self._hardware.uncompilable:
+            return
         note("Compiling the model, which can take minutes. compile = false in --config skips it.")
-        statistics = [buffer.clone() for buffer in self.buffers()]
+        self._compiled_count = 0
+        expected, limit = self._trial(batch), MAX_COMPILED_DIFFERENCE
+        # Dropout, and rounding below float32, move the plain step's own results by this much.
+        is_rounded = self._hardware.bfloat16 or self._hardware.device.type == "cuda"
+        similar = batch._replace(images=batch.images ^ 1) if is_rounded else batch
+        limit += 2 * max(_difference(self._trial(similar), expected) for _ in range(NOISE_TRIALS))
         try:
             mode = "reduce-overhead" if cuda_graphs else "default"
             self._compiled = torch.compile(self._task.loss, mode=mode, dynamic=False)
             self._compiled_count = len(batch.images)
             for _ in range(TRIAL_STEPS if cuda_graphs else 1):
-                self.zero_grad()
-                self(batch).backward()
+                if not (difference := _difference(self._trial(batch), expected)) <= limit:
+                    raise ValueError(f"its results are {difference:.0%} from the plain model's")
             # Compiling again in mid-run could fail where nothing catches it.
             self._compiled = torch.compiler.set_stance("eager_on_recompile")(self._compiled)
         except Exception as error:  # No compiler's failure is worth a user's run.
             reason = str(error).strip().partition("\n")[0]
             note(f"Compiling failed, so training goes on without it ({reason}).")
             self._compiled_count = 0
-        for buffer, earlier in zip(self.buffers(), statistics, strict=True):
-            buffer.copy_(earlier)
+            self._hardware.uncompilable.add(type(self.model))
+
+    def _trial(self, batch: Batch) -> list[Tensor]:
+        """A step's loss, gradients and change to the batch statistics. It leaves no trace."""
+        earlier = [buffer.clone() for buffer in self.buffers()]
+        try:
+            loss = self(batch)
+            loss.backward()
+            gradients = [p.grad for p in self.parameters() if p.grad is not None]
+            pairs = zip(self.buffers(), earlier, strict=True)
+            changes = [now - before for now, before in pairs if now.is_floating_point()]
+            groups = ([loss.detach()], gradients, changes)
+            return [torch.cat([t.flatten() for t in group]).cpu() for group in groups if group]
+        finally:
+            self.zero_grad()
+            for buffer, before in zip(self.buffers(), earlier, strict=True):
+                buffer.copy_(before)
+
+
+def _difference(actual: list[Tensor], expected: list[Tensor]) -> float:
+    """The largest relative distance between two trials' results. NaN if either has one."""
+    pairs = zip(actual, expected, strict=True)
+    return float(torch.stack([(a - e).norm() / (e.norm() + 1e-12) for a, e in pairs]).max())
 
 
 class Learner:

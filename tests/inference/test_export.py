@@ -94,12 +94,22 @@ def test_predict_runs_the_file_without_torch(exported, finder, astronaut, tmp_pa
     assert json.loads(done.stdout)["faces"][0]["gaze"] == pytest.approx(expected.gaze, abs=1e-4)
 
 
-def test_a_file_that_disagrees_is_not_written(gaze_run, tmp_path, monkeypatch):
+def test_the_file_is_checked_against_the_unfolded_model(gaze_run, tmp_path, monkeypatch):
+    def wrongly_folded(model, size_px):
+        model.register_forward_hook(lambda module, inputs, gaze: -gaze)
+        return model
+
+    monkeypatch.setattr("gazetrain.inference.eager.folded", wrongly_folded)
+    assert "180.0" in run("export", gaze_run.folder, tmp_path / "a.onnx", status=1).stderr
+
+
+def test_a_file_that_disagrees_is_not_written(gaze_run, exported, tmp_path, monkeypatch):
     honest = OnnxNetwork.__call__
     monkeypatch.setattr(OnnxNetwork, "__call__", lambda *given: honest(*given) + [1e-3, 0, 0])  # noqa: RUF005
-    (path := tmp_path / "model.onnx").write_text("earlier")
+    earlier = (exported / "model.onnx").read_bytes()  # An export, which a better one may replace.
+    (path := tmp_path / "model.onnx").write_bytes(earlier)
     assert "was not written" in run("export", gaze_run.folder, path, status=1).stderr
-    assert path.read_text() == "earlier"
+    assert path.read_bytes() == earlier
 
 
 def test_other_files_are_refused(exported, tmp_path):

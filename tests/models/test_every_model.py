@@ -68,7 +68,7 @@ def test_learns_saves_loads_and_folds(name, faces):
     loaded = build(name).eval()
     loaded.load_state_dict(load(save({k: v.contiguous() for k, v in model.state_dict().items()})))
     assert torch.equal(loaded(*faces[:2]), expected)
-    fast = folded(model)
+    fast = folded(model, SIDE_PX)
     assert_close(fast(*faces[:2]), expected, rtol=0, atol=1e-4)
     assert name == "gazetr-pure" or len(fast.state_dict()) < len(model.state_dict())
 
@@ -84,7 +84,7 @@ def test_autocast_gives_float32_angles_close_to_the_exact_ones(name, faces):
 
 @pytest.mark.parametrize("name", ["three-branch-small", "gazetr-hybrid", "dilated-net", "l2cs"])
 def test_exports_as_one_graph_for_any_batch_size(name, faces):
-    model, inputs = folded(build(name)), faces[:2]
+    model, inputs = folded(build(name), SIDE_PX), faces[:2]
     batch = {0: torch.export.Dim.AUTO}
     exported = torch.export.export(model, inputs, dynamic_shapes=(batch, batch)).module()
     assert_close(exported(*(x[:2] for x in inputs)), model(*inputs)[:2])

@@ -15,6 +15,7 @@ from gazetrain.hardware import choose_hardware
 from gazetrain.models import MODELS
 from gazetrain.models.resnet import Trunk
 from gazetrain.models.three_branch import ThreeBranchConfig
+from gazetrain.models.tracing import trial_faces
 from gazetrain.ranks import ALONE
 from gazetrain.tasks import TASKS
 from gazetrain.training.recipes import Recipe
@@ -85,6 +86,12 @@ def test_cached_features_are_never_stale(people, strangers, tmp_path, monkeypatc
     cached.write_bytes(b"\1" + cached.read_bytes()[1:-1])
     assert computes(trunk, people)
     assert computes(changed, people)
+    resizing, rescaling, pooling = (copy.deepcopy(trunk) for _ in range(3))
+    resizing.input_px = 64
+    rescaling.pixels.std *= 2  # Not in the state dict.
+    pooling.maxpool = torch.nn.AvgPool2d(3, stride=2, padding=1)
+    assert all(computes(other, people) for other in (resizing, rescaling, pooling))
+    assert not computes(copy.deepcopy(trunk).to(memory_format=torch.channels_last), people)
     assert computes(trunk, strangers)
     assert computes(trunk, people, width_mm=100.0)
     assert computes(trunk, people, mirror=False)
@@ -148,6 +155,33 @@ def test_a_failing_compiler_cannot_end_a_run(people, tmp_path, monkeypatch, caps
     survivor = gazetrain.train(people, tmp_path / "a", config={"compile": True}, **TINY)
     assert "Compiling failed" in capsys.readouterr().err
     assert survivor.result == gazetrain.train(people, tmp_path / "b", **TINY).result
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_wrong_compiler_is_caught_once_for_all_folds(monkeypatch, capsys, precision):
+    def negate_gradients(function, **options):
+        def compiled(*arguments):
+            loss = function(*arguments)
+            return 2 * loss.detach() - loss
+
+        return compiled
+
+    monkeypatch.setattr(torch, "compile", negate_gradients)
+    torch.manual_seed(0)
+    hardware = choose_hardware("cpu", precision, ALONE)
+    images, eyes_px = map(torch.from_numpy, trial_faces(12, 64))
+    batch = Batch(images, eyes_px, torch.tensor([0.6, 0, -0.8]).repeat(12, 1))
+    for _ in range(2):
+        model = hardware.place(MODELS["gazetr-conv"].build(64))
+        objective = Objective(model, TASKS["gaze"], "l1", hardware)
+        objective.compile_for(batch, cuda_graphs=False)
+        actual, expected = (
+            torch.autograd.grad(loss, list(model.parameters())[-1])
+            for loss in (objective(batch), TASKS["gaze"].loss(model, batch, "l1"))
+        )
+        torch.testing.assert_close(actual, expected, rtol=0.05, atol=0)
+    notes = capsys.readouterr().err
+    assert notes.count("Compiling the model") == notes.count("are 200% from the plain") == 1
 
 
 @pytest.fixture
