@@ -19,6 +19,7 @@ def gpu_problem(index: int) -> str | None:
     build = f"torch {torch.__version__}"
     try:
         with warnings.catch_warnings(action="ignore"):  # They say the same, less clearly.
+            torch.cuda.is_available()  # Its one warning would otherwise come in mid-training.
             capability = torch.cuda.get_device_capability(index)
             name, architectures = torch.cuda.get_device_name(index), torch.cuda.get_arch_list()
     except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,24 @@ from .recipes import Recipe
 
 TRIAL_STEPS = 3
 """A CUDA graph is recorded on its second call and replayed on its third."""
-MAX_COMPILED_DIFFERENCE, NOISE_TRIALS = 0.02, 2
+MAX_COMPILED_DIFFERENCE, NOISE_TRIALS = 0.02, 3
+
+
+class StepResult(NamedTuple):
+    gradients: Tensor
+    gradient_norms: Tensor
+    loss: Tensor
+    buffer_changes: Tensor
+
+    def distances(self, expected: "StepResult") -> Tensor:
+        """Relative ones: of the gradients, and the largest of the rest, which are less noisy."""
+        pairs = zip(self, expected, strict=True)
+        first, *rest = ((a - e).norm() / (e.norm() + 1e-12) for a, e in pairs)
+        return torch.stack([first, torch.stack(rest).max()])
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors]).cpu() if tensors else torch.zeros(0)
 
 
 class Objective(nn.Module):
@@ -44,18 +62,20 @@ class Objective(nn.Module):
             return
         note("Compiling the model, which can take minutes. compile = false in --config skips it.")
         self._compiled_count = 0
-        expected, limit = self._trial(batch), MAX_COMPILED_DIFFERENCE
+        expected = self._trial(batch)
         # Dropout, and rounding below float32, move the plain step's own results by this much.
         is_rounded = self._hardware.bfloat16 or self._hardware.device.type == "cuda"
         similar = batch._replace(images=batch.images ^ 1) if is_rounded else batch
-        limit += 2 * max(_difference(self._trial(similar), expected) for _ in range(NOISE_TRIALS))
+        noise = torch.stack([self._trial(similar).distances(expected) for _ in range(NOISE_TRIALS)])
+        limits = MAX_COMPILED_DIFFERENCE + 2 * noise.amax(0)
         try:
             mode = "reduce-overhead" if cuda_graphs else "default"
             self._compiled = torch.compile(self._task.loss, mode=mode, dynamic=False)
             self._compiled_count = len(batch.images)
             for _ in range(TRIAL_STEPS if cuda_graphs else 1):
-                if not (difference := _difference(self._trial(batch), expected)) <= limit:
-                    raise ValueError(f"its results are {difference:.0%} from the plain model's")
+                distances = self._trial(batch).distances(expected)
+                if not (distances <= limits).all():
+                    raise ValueError(f"its results are {distances.max():.0%} from the plain step's")
             # Compiling again in mid-run could fail where nothing catches it.
             self._compiled = torch.compiler.set_stance("eager_on_recompile")(self._compiled)
         except Exception as error:  # No compiler's failure is worth a user's run.
@@ -64,8 +84,8 @@ class Objective(nn.Module):
             self._compiled_count = 0
             self._hardware.uncompilable.add(type(self.model))
 
-    def _trial(self, batch: Batch) -> list[Tensor]:
-        """A step's loss, gradients and change to the batch statistics. It leaves no trace."""
+    def _trial(self, batch: Batch) -> StepResult:
+        """A step that changes nothing."""
         earlier = [buffer.clone() for buffer in self.buffers()]
         try:
             loss = self(batch)
@@ -73,18 +93,12 @@ class Objective(nn.Module):
             gradients = [p.grad for p in self.parameters() if p.grad is not None]
             pairs = zip(self.buffers(), earlier, strict=True)
             changes = [now - before for now, before in pairs if now.is_floating_point()]
-            groups = ([loss.detach()], gradients, changes)
-            return [torch.cat([t.flatten() for t in group]).cpu() for group in groups if group]
+            norms = [gradient.norm() for gradient in gradients]
+            return StepResult(*map(_joined, (gradients, norms, [loss.detach()], changes)))
         finally:
             self.zero_grad()
             for buffer, before in zip(self.buffers(), earlier, strict=True):
                 buffer.copy_(before)
-
-
-def _difference(actual: list[Tensor], expected: list[Tensor]) -> float:
-    """The largest relative distance between two trials' results. NaN if either has one."""
-    pairs = zip(actual, expected, strict=True)
-    return float(torch.stack([(a - e).norm() / (e.norm() + 1e-12) for a, e in pairs]).max())
 
 
 class Learner:

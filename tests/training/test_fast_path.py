@@ -159,14 +159,14 @@ def test_a_failing_compiler_cannot_end_a_run(people, tmp_path, monkeypatch, caps
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_a_wrong_compiler_is_caught_once_for_all_folds(monkeypatch, capsys, precision):
-    def negate_gradients(function, **options):
+    def triple_gradients(function, **options):
         def compiled(*arguments):
             loss = function(*arguments)
-            return 2 * loss.detach() - loss
+            return 3 * loss - 2 * loss.detach()
 
         return compiled
 
-    monkeypatch.setattr(torch, "compile", negate_gradients)
+    monkeypatch.setattr(torch, "compile", triple_gradients)
     torch.manual_seed(0)
     hardware = choose_hardware("cpu", precision, ALONE)
     images, eyes_px = map(torch.from_numpy, trial_faces(12, 64))
