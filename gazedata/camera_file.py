@@ -240,7 +240,8 @@ def _from_yaml(text: str) -> dict[str, Any]:
                 )
         documents = [document for document in yaml.load_all(text, loader) if document]
     except (yaml.YAMLError, RecursionError) as error:
-        raise ValueError(f"not valid YAML or JSON: {' '.join(str(error).split())}") from None
+        reason = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        raise ValueError(f"not valid YAML or JSON: {reason}") from None
     if len(documents) > 1:
         raise ValueError("it holds several YAML documents. Keep one camera in a file")
     return documents[0] if documents and isinstance(documents[0], dict) else {}

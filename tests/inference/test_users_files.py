@@ -304,7 +304,7 @@ ALIASES = "a0: &a0 []\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n
         (read_optics, "K: [" + "1," * 110_000 + "]", "limit of 100,000 items"),
         (read_optics, "K: " + "[" * 500, "20 levels"),
         (read_optics, ALIASES + "K: *a60", "too many or too few"),
-        (read_optics, "K: &loop [*loop]", "not valid YAML"),
+        (read_optics, "K: &loop [*loop]", "not valid YAML.* at line 1"),
     ],
     ids=range(7),
 )
