@@ -70,11 +70,11 @@ def synth(dataset: str, folder: Path, **options: Any) -> None:
     help="Use this Dask cluster, whose workers see RAW and OUT at the same paths.",
 )
 def normalize(dataset: str, raw: Path, out: Path, **options: Any) -> None:
-    """Cut the faces in RAW into WebDataset shards in OUT.
+    """Crop the faces in RAW into WebDataset shards in OUT.
 
-    DATASET is mpiifacegaze, gaze360, 300wlp or aflw2000 or, for faces that are already cut,
+    DATASET is mpiifacegaze, gaze360, 300wlp or aflw2000 or, for faces that are already cropped,
     mpiifacegaze-normalized, eth-xgaze or gazehub. RAW is its folder or its zip file.
-    For your own pictures, DATASET is custom and RAW a CSV file; --camera, --fov and --screen are
+    For your own images, DATASET is custom and RAW a CSV file; --camera, --fov and --screen are
     for that alone. Run again, the command writes only what is missing or out of date, and
     removes no sample without --prune.
     """

@@ -61,7 +61,10 @@ class _LargePose(Source):
             stem, _, suffix = name.rpartition(".")
             if suffix.lower() in ("jpg", "mat"):
                 files.setdefault(stem, {})[suffix.lower()] = name
+        lone_images = {stem.lower() for stem, found in files.items() if "mat" not in found}
         for stem, found in files.items():
+            if "jpg" not in found and stem.lower() in lone_images:
+                continue  # Its image is spelled in another case, and will find it.
             image, annotation = (found.get(kind, f"{stem}.{kind}") for kind in ("jpg", "mat"))
             yield stem, prefix + image, prefix + annotation
 

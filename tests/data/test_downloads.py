@@ -171,6 +171,7 @@ def test_matlab_values_in_another_type_and_orientation(copy, expect_clean, name)
     [
         ("mpiifacegaze", {"p00": "P00", "p01/p01.txt": "p01/P01.TXT", "p01": "p01 (1)"}),
         ("gaze360", {"imgs/rec_000": "imgs/REC_000", "imgs/rec_001": "imgs/rec_001 - Copy"}),
+        ("300wlp", {"AFW/AFW_0_1_0.mat": "AFW/afw_0_1_0.MAT"}),
         ("300wlp", {"AFW": "afw", "AFW_Flip": "AFW-flip", "HELEN": "Helen 2"}),
     ],
 )
