@@ -62,13 +62,12 @@ def crossval(
     The folds are the subjects of the first --shards, and the report goes into --out.
     Run again, the command resumes.
     """
-    import torch
-
     import gazetrain
+    from gazetrain.cuda import usable_gpu_count
 
     if devices is None and options["device"] in (None, "cuda"):
-        folds_to_do = len(folds) * len(seeds or [0]) if folds else torch.cuda.device_count()
-        devices = min(torch.cuda.device_count(), folds_to_do)
+        folds_to_do = len(folds) * len(seeds or [0]) if folds else usable_gpu_count()
+        devices = min(usable_gpu_count(), folds_to_do)
     spread(devices)
     print_comparison(
         gazetrain.crossval(shards, out, folds=folds or (), seeds=seeds or (), **options)
@@ -91,6 +90,8 @@ def print_comparison(comparison: "Comparison") -> None:
     from gazetrain.evaluation.compare import FILE_NAMES, tables
     from gazetrain.evaluation.compare.page import APART
 
+    for text in (text for benchmark in comparison.benchmarks for text in benchmark.failures):
+        click.echo(text)
     if len(comparison.benchmarks) > 1:
         click.echo(f"{APART}\n")
     for benchmark in comparison.benchmarks:

@@ -67,7 +67,11 @@ camera_options = together(
     ),
 )
 gaze_model_options = together(
-    click.option("--model", metavar="NAME", help="See `gazekit models`.  [default: three-branch]"),
+    click.option(
+        "--model",
+        metavar="NAME",
+        help="See `gazekit models`.  [default: three-branch; for custom data, eye-band]",
+    ),
     click.option(
         "--head",
         metavar="RUN|imagenet|none",

@@ -48,11 +48,16 @@ def evaluate(
     if len(shards) > 1:
         raise click.UsageError("Datasets are never pooled: evaluate one --shards at a time.")
     import gazetrain
+    from gazedata.progress import note
     from gazedata.records import to_json
 
     evaluation = gazetrain.evaluate(run, shards[0], device=device or "auto", **options)
     if as_json:
-        click.echo(to_json(vars(evaluation.scores) | {"folder": str(evaluation.folder)}, indent=2))
+        scores = evaluation.scores
+        if scores.failure:
+            note(scores.failure)
+        fields = {"failure": scores.failure} | vars(scores) | {"folder": str(evaluation.folder)}
+        click.echo(to_json(fields, indent=2))
     else:
         print_scores(evaluation)
         click.echo(f"Wrote scores.json, predictions.csv and report.html to {evaluation.folder}")
@@ -63,22 +68,24 @@ def print_scores(evaluation: "Evaluation") -> None:
     from gazedata.errors import counted
 
     scores = evaluation.scores
+    if scores.failure:
+        click.echo(scores.failure)
     click.echo(
         f"{evaluation.run.settings.model} on {evaluation.description}: "
         f"{counted(scores.samples, 'sample')} of {counted(len(scores.subjects), 'subject')}"
     )
-    columns = ["samples", "error, deg", "constant guess"]
+    columns = ["samples", "error, deg", "mean baseline"]
     if len(scores.subjects) <= MAX_SUBJECT_ROWS:
         print_table(["subject", *columns], (list(vars(s).values())[:4] for s in scores.subjects))
     if scores.subsets:
         print_table(["subset", *columns, "definition"], (vars(s).values() for s in scores.subsets))
     click.echo(
         f"Mean {scores.role} error: {scores.mean_error_deg:.2f} deg "
-        f"(constant guess: {scores.constant_error_deg:.2f})"
+        f"(mean baseline: {scores.constant_error_deg:.2f})"
     )
     if scores.mae_deg is not None:
         click.echo(
-            f"Euler MAE: {scores.mae_deg:.2f} deg (constant guess: {scores.constant_mae_deg:.2f})"
+            f"Euler MAE: {scores.mae_deg:.2f} deg (mean baseline: {scores.constant_mae_deg:.2f})"
         )
     for extra in filter(None, (scores.screen, scores.calibrated)):
         click.echo(extra)

@@ -19,11 +19,16 @@ from .output import example, print_next
 if TYPE_CHECKING:
     from gazetrain import Run
 
-GAZE_RECIPES = "paper (the default), or strong."
+GAZE_RECIPES = "paper or strong.  [default: paper; for eye-band, strong]"
 
 
 @click.command(epilog=example("gazekit pretrain-head --shards shards/300wlp"))
-@shards_option
+@click.option(
+    "--shards",
+    multiple=True,
+    metavar="SHARDS",
+    help="As in train.  [default: the 300W-LP or AFLW2000 shards at or just below this folder]",
+)
 @out_option("runs/head")
 @click.option(
     "--trunk",
@@ -56,7 +61,12 @@ def pretrain_head(shards: tuple[str, ...], out: Path, devices: int | None, **opt
 @shards_option
 @out_option("runs/gaze")
 @gaze_model_options
-@click.option("--test-subject", metavar="ID", help="Train on everyone else, with no validation.")
+@click.option(
+    "--test-subject",
+    multiple=True,
+    metavar="ID",
+    help="Train on everyone else. Repeat it for several.",
+)
 @validation_options
 @training_options(GAZE_RECIPES)
 @devices_option()
@@ -72,13 +82,16 @@ def train(shards: tuple[str, ...], out: Path, devices: int | None, **options: An
     run = gazetrain.train(shards, out, **options)
     _print_result(run)
     if run.settings.test_subject or run.settings.validation_samples:
-        scored = parse_location((options["val_shards"] or shards)[0])  # Without any password.
+        held_out = shards if run.settings.test_subject else options["val_shards"] or shards
+        scored = parse_location(held_out[0])  # Without any password.
         print_next("evaluate", out, "--shards", scored)
     else:  # Nobody was held out.
         print_next("export", out, "gaze.onnx")
 
 
 def _print_result(run: "Run") -> None:
+    if run.result.failure:
+        click.echo(run.result.failure)
     error_deg = run.result.validation_error_deg
     choice = "the last" if error_deg is None else f"the best: validation error {error_deg:.2f} deg"
     click.echo(f"Wrote {run.folder}, with the weights of epoch {run.result.epoch} ({choice})")

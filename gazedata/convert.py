@@ -106,7 +106,10 @@ def _fault(frame: Frame) -> str | None:
         return "face behind the camera"
     if face.gaze is not None and math.hypot(*face.gaze.tolist()) < MIN_LENGTH:
         return "target at the face centre"
-    if not (0 <= focal_x * x / z + center_x < width and 0 <= focal_y * y / z + center_y < height):
+    x_px, y_px = focal_x * x / z + center_x, focal_y * y / z + center_y
+    if face.camera.fisheye:  # It sees far beyond a pinhole of the same focal length.
+        ((x_px, y_px),) = face.camera.project(face.position_mm[None])
+    if not (0 <= x_px < width and 0 <= y_px < height):
         return "face outside the image"
     if focal_x / z < MIN_PX_PER_MM:
         return "face too small to see"

@@ -28,7 +28,7 @@ class Task:
     answer: Callable[[Any, Faces], Tensor]
     error_deg: Callable[[FloatArray, FloatArray], FloatArray]
     mean: Callable[[FloatArray], FloatArray]
-    """The mean of many labels: the constant guess."""
+    """The mean of many labels: the mean baseline."""
 
     @torch.no_grad()
     def predict(

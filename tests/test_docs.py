@@ -84,10 +84,10 @@ def write_downloads(folder):
 
 def write_users_files(folder):
     shots, raw = plan("mpiifacegaze", subjects=1, frames=FRAMES), folder / "MPIIFaceGaze"
-    image = cv2.imread(str(raw / shots[0].source))
-    for name in ("photo.jpg", "anna/0001.png", "anna/0002.png", "bo/0001.jpg", "bo/0002.jpg"):
+    names = ("photo.jpg", "anna/0001.png", "anna/0002.png", "bo/0001.jpg", "bo/0002.jpg")
+    for name, shot in zip(names, shots, strict=False):
         (folder / name).parent.mkdir(exist_ok=True)
-        cv2.imwrite(str(folder / name), image)
+        cv2.imwrite(str(folder / name), cv2.imread(str(raw / shot.source)))
     write_video(folder / "clip.mp4", moving_face(2))
     write_table(folder / "points.csv", [labels_of(shot, raw, "screen_px") for shot in shots[:3]])
     camera = cv2.FileStorage(str(folder / "camera.yml"), cv2.FILE_STORAGE_WRITE)

@@ -74,7 +74,7 @@ def _rotation(rigid_points_px: FloatArray, camera: Camera, sight_line: FloatArra
     """Lift the points to 3D along their rays, and align the model with them (Kabsch)."""
     aim = normalizing_rotation(sight_line, np.eye(3))  # Depths run along the line of sight.
     rays = _rays(np.ascontiguousarray(rigid_points_px[:, :2]), camera) @ aim.T
-    distance_px = camera.matrix[0, 0] * np.linalg.norm(sight_line)
+    distance_px = camera.matrix[0, 0] * (1 if camera.fisheye else np.linalg.norm(sight_line))
     points = rays / rays[:, 2:] * (distance_px + rigid_points_px[:, 2:])
     left, _, right = np.linalg.svd((points - points.mean(0)).T @ RIGID_POINTS_MM)
     left[:, 2] *= np.linalg.det(left @ right)  # A rotation, never a reflection.
@@ -86,4 +86,5 @@ def _translation_mm(points_mm: FloatArray, rays: FloatArray) -> FloatArray:
     off_ray = np.zeros((len(rays), 2, 3))
     off_ray[:, :, :2], off_ray[:, :, 2] = np.eye(2), -rays[:, :2]
     offsets_mm = off_ray @ points_mm[..., None]
-    return np.linalg.lstsq(off_ray.reshape(-1, 3), -offsets_mm.ravel(), rcond=None)[0]
+    solution = np.linalg.lstsq(off_ray.reshape(-1, 3), -offsets_mm.ravel(), rcond=None)[0]
+    return np.asarray(solution, np.float64)

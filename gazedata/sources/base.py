@@ -88,7 +88,7 @@ class Source(ABC):
     licence: str
     framings: Mapping[Preset, Framing]
     """The presets that it offers, the default first."""
-    already_cut: ClassVar[bool] = False
+    already_cut = False
     follows_evaluation_lists = False
     root_mark: ClassVar[str]
     """A pattern for `Download.find` that matches only in the dataset's own folder."""

@@ -51,7 +51,7 @@ class Custom(Source):
         _note_pan_and_tilt(rows)
         if name := _dataset_name(table, rows):
             self.title, self.family = f"{self.title} ({name})", f"{self.family}/{name}"
-        self.already_cut = any(row.normalized for row in rows)  # type: ignore[misc]
+        self.already_cut = any(row.normalized for row in rows)
         if self.already_cut:
             _check_normalized(rows, has_rig=any(x is not None for x in (camera, fov_deg, screen)))
         usual = Rig(choose_optics(camera, fov_deg), read_screen(Path(screen)) if screen else None)

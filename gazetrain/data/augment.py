@@ -12,7 +12,8 @@ from gazedata.geometry import axis_rotation
 
 from .reader import Batch
 
-_MOST = {"shift": 0.5, "zoom": 0.5, "roll_deg": 180, "color": 1, "blur": 1}
+_MOST = {"shift": 0.5, "zoom": 0.5, "roll_deg": 180, "color": 1, "blur": 1, "light": 1}
+_LIGHT_GRID = 7
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Augmentation:
     """Brightness, contrast and saturation, and a third as much of each channel's gain."""
     blur: float = 0.0
     """The share of the faces that are blurred."""
+    light: float = 0.0
+    """The logarithm of the gamma, and of a gain that varies smoothly across the face."""
 
     def __post_init__(self) -> None:
         for name, most in _MOST.items():
@@ -37,15 +40,16 @@ class Augmentation:
 
 def draw_changes(random: np.random.Generator, count: int) -> np.ndarray:
     """All the chance that `augment` needs: a row a face, so that ranks can share them out."""
-    return random.uniform(-1, 1, (count, 13))
+    # In two blocks, so that a run without `light` resumes with the draws that it began with.
+    return np.hstack([random.uniform(-1, 1, (count, n)) for n in (13, 1 + _LIGHT_GRID**2)])
 
 
 def augment(batch: Batch, amounts: Augmentation, draws: np.ndarray) -> Batch:
     if amounts == Augmentation():
         return batch
     device = batch.images.device
-    mirror, roll, zoom, shift, brightness, gains, tones, blur = np.split(
-        draws, [1, 2, 3, 5, 6, 9, 11], axis=1
+    mirror, roll, zoom, shift, brightness, gains, tones, blur, light = np.split(
+        draws, [1, 2, 3, 5, 6, 9, 11, 13], axis=1
     )
 
     def send(values: np.ndarray) -> Tensor:
@@ -66,6 +70,8 @@ def augment(batch: Batch, amounts: Augmentation, draws: np.ndarray) -> Batch:
     if amounts.color:
         gains = (1 + amounts.color * brightness) * (1 + amounts.color / 3 * gains)
         pixels = _recolor(pixels, send(gains), send(1 + amounts.color * tones))
+    if amounts.light:
+        pixels = _relight(pixels, send(np.exp(amounts.light * light)))
     if amounts.blur:
         pixels = _blur(pixels, send(np.abs(blur[:, 0]) * (np.abs(blur[:, 1]) < amounts.blur)))
     images = pixels.permute(0, 2, 3, 1).round().clamp(0, 255).to(torch.uint8).contiguous()
@@ -93,6 +99,15 @@ def _recolor(pixels: Tensor, gains: Tensor, contrast_and_saturation: Tensor) -> 
     saturated = torch.lerp(grey, pixels, saturation)
     pixels = torch.lerp(grey.mean((2, 3), keepdim=True), saturated, contrast)
     return pixels * gains[..., None, None]
+
+
+def _relight(pixels: Tensor, factors: Tensor) -> Tensor:
+    """Each face's `factors` are a gamma, and then a coarse grid of gains."""
+    gammas, gains = factors[:, :1, None, None], factors[:, 1:].unflatten(1, (1, _LIGHT_GRID, -1))
+    gains = F.interpolate(gains, pixels.shape[2:], mode="bilinear")
+    # Relative to the largest gain, so that no skin is clipped to white.
+    gains = gains * (255 / gains.amax((2, 3), keepdim=True))
+    return (pixels / 255).clamp_(min=1e-4).log_().mul_(gammas).exp_().mul_(gains)
 
 
 def _blur(pixels: Tensor, strength: Tensor) -> Tensor:

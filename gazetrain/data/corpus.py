@@ -10,16 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gazedata.camera import Framing
+from gazedata.errors import GazekitError
 from gazedata.geometry import FloatArray
 from gazedata.images import Image
 from gazedata.normalize import gaze_as
 from gazedata.records import differences
 from gazedata.shards.index import Mask, Shards
 
-Positions = NDArray[np.int64]
+from ..models.eyes import LEFT_EYE_MM
 
-USUAL_EYE_CENTERS_MM = np.array([[-33.2, -22.9], [33.2, -22.9]])
-"""From the face centre, for a frontal head."""
+Positions = NDArray[np.int64]
 
 
 class Example(NamedTuple):
@@ -46,12 +46,22 @@ class Corpus:
         part = self.parts[number]
         sample, stored = part[position - self._starts[number]], part.manifest.settings.framing
         image, eyes_px = sample.image, sample.labels.eye_centers_px
-        if eyes_px is None:
-            eyes_px = _to_px(USUAL_EYE_CENTERS_MM, stored)
+        if eyes_px is None:  # A placeholder: see `require_eye_centers`.
+            eyes_px = _to_px(np.array(LEFT_EYE_MM) * [[1, 1], [-1, 1]], stored)
         if stored != self.framing:
             image, eyes_px = _reframe(image, eyes_px, stored, self.framing)
         gaze = gaze_as(sample.labels, stored, self.framing)
         return Example(image, eyes_px, gaze, sample.labels.head_rotation)
+
+    def require_eye_centers(self, positions: Positions) -> None:
+        """For a model that reads them."""
+        known = np.concatenate([part.with_label("eye_centers_px") for part in self.parts])
+        if missing := np.count_nonzero(~known[positions]):
+            raise GazekitError(
+                f"This model crops around each face's eye centres, and {missing:,} of these "
+                f"{len(positions):,} faces have none. Use shards that have them, or a model "
+                "that was trained with fixed_eyes = true under [model]."
+            )
 
     def mismatches(self) -> list[str]:
         """A sentence for each part that was not cut and labelled the model's way."""
@@ -60,8 +70,8 @@ class Corpus:
             template = "{name} is {first} there and {second} in the model"
             if found := list(differences(part.manifest.settings.framing, self.framing, template)):
                 notes.append(
-                    f"{part.folder} is framed differently: {'; '.join(found)}. Size, position and "
-                    "label convention are converted to the model's; roll and lens stay as they are."
+                    f"{part.folder} is framed differently: {'; '.join(found)}. Size and position "
+                    "are converted to the model's; roll and lens stay as they are."
                 )
         return notes
 

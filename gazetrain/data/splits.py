@@ -1,8 +1,8 @@
-"""Who trains and who validates. Every split is by subject, and test subjects are in neither."""
+"""Who trains and who validates. Every split is by person, and test subjects are in neither."""
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,30 +10,35 @@ from gazedata.errors import GazekitError, UsageError, shortlist, unknown_name
 from gazedata.shards.index import Mask, Shards
 
 from ..runs.lineage import Exposure, Lineage, Role
+from .people import People
 
-VALIDATION_SHARE = 0.1
+VALIDATION_FRACTION = 0.1
 _SOURCES_OF = {
     "gaze": "300W-LP and AFLW2000 have only head poses, which are for `gazekit pretrain-head`",
     "head_rotation": "300W-LP, AFLW2000 and MPIIFaceGaze have head poses",
 }
 
-Person = tuple[str, int | None, str]
-"""A dataset's family, its rendering seed, and a subject's name."""
+Masks = list[Mask]
+"""One for each dataset."""
 
 
 @dataclass(frozen=True)
 class Split:
-    """One mask for each of `parts`."""
-
     parts: Sequence[Shards]
-    training: list[Mask]
-    validation: list[Mask]
+    training: Masks
+    validation: Masks
     protocol: str
+    test_subjects: tuple[str, ...] = ()
+    """As the shards spell them."""
+
+    @property
+    def training_samples(self) -> int:
+        return int(sum(map(np.count_nonzero, self.training)))
 
     def lineage(self) -> Lineage:
-        roles: dict[Role, list[Mask]] = {"trained": self.training, "validated": self.validation}
+        roles: dict[Role, Masks] = {"trained": self.training, "validated": self.validation}
         exposures = (
-            Exposure(part.manifest.dataset, role, tuple(part.subjects(mask)))
+            Exposure.of(part, role, mask)
             for role, masks in roles.items()
             for part, mask in zip(self.parts, masks, strict=True)
             if mask.any()
@@ -51,68 +56,135 @@ def labelled(shards: Shards, label: str) -> Mask:
     return mask
 
 
-def split_subjects(
-    parts: Sequence[Shards],
-    label: str,
-    upstream: Lineage,
-    *,
-    validation_parts: Sequence[Shards] = (),
-    test_subject: str | None = None,
-    validate: bool = True,
-) -> Split:
-    """Split the labelled samples of `parts`. `upstream` is what the starting weights have seen."""
-    if validation_parts and (test_subject is not None or not validate):
-        raise UsageError("--val-shards cannot be combined with --test-subject or --all-subjects.")
-    _refuse_overlap(parts)
-    _refuse_overlap(validation_parts)
-    everything = [*parts, *validation_parts]
-    testers = _people(everything, [part.of_split("test") for part in everything])
-    if test_subject is not None:
-        testers |= check_test_subject(parts, test_subject, upstream)
-    usable = [labelled(part, label) & ~_mask(part, testers) for part in everything]
-    candidates = usable[: len(parts)]
+class Splitter:
+    """Splits the labelled samples of `parts`. `upstream` is what the starting weights have seen."""
 
-    if validation_parts:
-        held_out = _given_validation(validation_parts, usable[len(parts) :])
-        trained = _people(parts, candidates) | _trained(everything, upstream)
-        if both := held_out & _people(everything, [_mask(part, trained) for part in everything]):
+    def __init__(
+        self,
+        parts: Sequence[Shards],
+        label: str,
+        upstream: Lineage,
+        validation_parts: Sequence[Shards] = (),
+    ) -> None:
+        _refuse_overlap(parts)
+        _refuse_overlap(validation_parts)
+        self._parts, self._has_validation_parts = (
+            [*parts, *validation_parts],
+            bool(validation_parts),
+        )
+        self._may_train = [np.full(len(p), n < len(parts)) for n, p in enumerate(self._parts)]
+        self._labelled = [labelled(part, label) for part in self._parts]
+        self._whole = People(self._parts).all_samples
+        self._seen = self._whole([upstream.seen_samples(part) for part in self._parts])
+        self._trained = self._whole([upstream.seen_samples(p, "trained") for p in self._parts])
+
+    def split(self, test_subjects: Sequence[str] = (), validate: bool = True) -> Split:
+        """With `validate`, some people choose the epoch. An official test split is never used."""
+        names, testers = self.find_test_subjects(test_subjects)
+        official_test = self._whole([part.of_split("test") for part in self._parts])
+        usable = _without(_without(self._labelled, testers), official_test)
+        if self._has_validation_parts:
+            held_out, protocol = self._given_validation(usable), "validating on --val-shards"
+        elif validate:
+            held_out, protocol = self._own_validation(usable)
+        else:
+            held_out, protocol = _without(usable, usable), "with no validation"
+        if names:
+            protocol = f"leaving out {shortlist(names)}, {protocol}"
+        training = _without(_within(usable, self._may_train), held_out)
+        split = Split(self._parts, training, _within(usable, held_out), protocol, names)
+        if split.training_samples < 2:
             raise GazekitError(
-                f"The validation subjects {shortlist(sorted(name for *_, name in both))} are also "
-                "trained on, here or by the starting weights. Use other --val-shards."
+                f"{shortlist(str(part.folder) for part in self._parts)}: fewer than 2 samples are "
+                f"left to train on, {protocol} and without any test split. Subjects who share an "
+                "image count as one person. Normalize more subjects."
             )
-        protocol = "validating on --val-shards"
-    elif test_subject is not None:
-        held_out, protocol = set(), f"leaving out {test_subject}, with no validation"
-    elif not validate:
-        held_out, protocol = set(), "with no validation"
-    else:
-        held_out, protocol = _own_validation(parts, candidates, _trained(parts, upstream))
+        return split
 
-    validation = [
-        mask & _mask(part, held_out) for part, mask in zip(everything, usable, strict=True)
-    ]
-    training = [mask & ~held for mask, held in zip(usable, validation, strict=True)]
-    for mask in training[len(parts) :]:
-        mask[:] = False
-    if sum(map(np.count_nonzero, training)) < 2:
-        raise GazekitError(
-            f"{shortlist(str(part.folder) for part in parts)}: fewer than 2 samples are left to "
-            f"train on, {protocol} and without any test split. Normalize more subjects."
+    def find_test_subjects(self, typed: Sequence[str]) -> tuple[tuple[str, ...], Masks]:
+        """Their stored names and all their samples. The starting weights must not know them."""
+        names = set()
+        for subject in typed:
+            found = (
+                p.subject_named(subject) for p in self._parts if p.among_subjects(subject).any()
+            )
+            if (name := next(found, None)) is None:
+                known = {name for part in self._parts for name in part.subjects()}
+                raise unknown_name("subject", subject, sorted(known))
+            names.add(name)
+        testers = self._whole([part.among_subjects(typed) for part in self._parts])
+        if seen := self._names(_within(testers, self._seen)):
+            raise GazekitError(
+                f"{shortlist(seen)} cannot be a test subject: the weights from --head or --init "
+                "have already seen them. Start from weights that were trained on other people."
+            )
+        return tuple(sorted(names)), testers
+
+    def _given_validation(self, usable: Masks) -> Masks:
+        """The official validation split of --val-shards, or else all but its test subjects."""
+        offered = _without(usable, self._may_train)
+        official = self._official_validation(offered)
+        held_out = official if _any(official) else offered
+        if not _any(held_out):
+            raise GazekitError(
+                "--val-shards holds only a test split or test subjects, which must never choose "
+                "an epoch."
+            )
+        trained = self._whole(_within(usable, self._may_train))
+        is_new = _without(_without(held_out, trained), self._trained)
+        if both := self._names(_without(held_out, is_new)):
+            raise GazekitError(
+                f"The validation subjects {shortlist(both)} are also trained on, here or by the "
+                "starting weights, under the same name or with the same images. Use other "
+                "--val-shards."
+            )
+        return self._whole(held_out)
+
+    def _own_validation(self, usable: Masks) -> tuple[Masks, str]:
+        fresh = _without(usable, self._trained)
+        if _any(official := self._official_validation(fresh)):
+            return self._whole(official), "validating on the official val split"
+        total = len(self._subjects(usable))
+        count = max(min(max(round(VALIDATION_FRACTION * total), 1), total - 1), 0)
+        # By hash and not by seed, so that all runs on one dataset hold out the same people.
+        lots = sorted(
+            self._subjects(fresh), key=lambda s: hashlib.sha256(ascii(s).encode()).digest()
         )
-    return Split(everything, training, validation, protocol)
-
-
-def check_test_subject(parts: Sequence[Shards], subject: str, upstream: Lineage) -> set[Person]:
-    """The people of that name, who must exist and be new to the starting weights."""
-    people = _people(parts, [part.among_subjects([subject]) for part in parts])
-    if not people:
-        raise unknown_name("subject", subject, sorted({s for p in parts for s in p.subjects()}))
-    if any((part.subject_named(subject) or subject) in upstream.seen(part) for part in parts):
-        raise GazekitError(
-            f"{subject} cannot be a test subject: the weights from --head or --init have already "
-            "seen them. Start from weights that were trained on other people."
+        held_out = self._whole(
+            [
+                part.among_subjects(s[2] for s in lots[:count] if s == _subject(part, s[2]))
+                for part in self._parts
+            ]
         )
-    return people
+        if _any(held_out) and _any(_without(usable, held_out)):
+            return held_out, f"validating on {shortlist(self._names(held_out), 3)}"
+        return _without(usable, usable), "with no validation, since no unseen subject can be spared"
+
+    def _official_validation(self, masks: Masks) -> Masks:
+        return _within(masks, [part.of_split("val") for part in self._parts])
+
+    def _subjects(self, masks: Masks) -> set[tuple[str, int | None, str]]:
+        pairs = zip(self._parts, masks, strict=True)
+        return {_subject(part, name) for part, mask in pairs for name in part.subjects(mask)}
+
+    def _names(self, masks: Masks) -> list[str]:
+        return sorted({name for *_, name in self._subjects(masks)})
+
+
+def _subject(part: Shards, name: str) -> tuple[str, int | None, str]:
+    return part.manifest.dataset.family, part.manifest.dataset.rendering_seed, name
+
+
+def _within(masks: Masks, others: Masks) -> Masks:
+    return [mask & other for mask, other in zip(masks, others, strict=True)]
+
+
+def _without(masks: Masks, others: Masks) -> Masks:
+    return [mask & ~other for mask, other in zip(masks, others, strict=True)]
+
+
+def _any(masks: Masks) -> bool:
+    return any(mask.any() for mask in masks)
 
 
 def _refuse_overlap(parts: Sequence[Shards]) -> None:
@@ -125,62 +197,3 @@ def _refuse_overlap(parts: Sequence[Shards]) -> None:
                     f"{owner.location} and {part.location} both hold {shard.name}, whose samples "
                     "would count twice. Name each shard once."
                 )
-
-
-def _given_validation(parts: Sequence[Shards], usable: list[Mask]) -> set[Person]:
-    """Their official validation split, or else everyone who is not a test subject."""
-    people = _official_validation(parts, usable) or _people(parts, usable)
-    if not people:
-        raise GazekitError(
-            "--val-shards holds only a test split, which must never choose an epoch."
-        )
-    return people
-
-
-def _own_validation(
-    parts: Sequence[Shards], usable: list[Mask], trained: set[Person]
-) -> tuple[set[Person], str]:
-    if official := _official_validation(parts, usable) - trained:
-        return official, "validating on the official val split"
-    people = _people(parts, usable)
-    count = min(max(round(VALIDATION_SHARE * len(people)), 1), len(people) - 1)
-    fresh = sorted(people - trained, key=_lot)
-    if held_out := fresh[: max(count, 0)]:
-        return set(held_out), f"validating on {shortlist(sorted(name for *_, name in held_out), 3)}"
-    return set(), "with no validation, since no unseen subject can be spared"
-
-
-def _lot(person: Person) -> bytes:
-    """By hash and not by seed, so that all runs on one dataset hold out the same people."""
-    return hashlib.sha256(ascii(person).encode()).digest()
-
-
-def _official_validation(parts: Sequence[Shards], usable: list[Mask]) -> set[Person]:
-    return _people(parts, [mask & p.of_split("val") for p, mask in zip(parts, usable, strict=True)])
-
-
-def _trained(parts: Sequence[Shards], upstream: Lineage) -> set[Person]:
-    return _people(parts, [part.among_subjects(upstream.seen(part, "trained")) for part in parts])
-
-
-def _people(parts: Sequence[Shards], masks: Sequence[Mask]) -> set[Person]:
-    return {
-        _person(part, subject)
-        for part, mask in zip(parts, masks, strict=True)
-        for subject in part.subjects(mask)
-    }
-
-
-def _mask(part: Shards, people: set[Person]) -> Mask:
-    """The samples that may show any of these people."""
-    ours = part.manifest.dataset
-    related = {
-        (family, seed)
-        for family, seed in {person[:2] for person in people}
-        if ours.has_people_of(replace(ours, family=family, rendering_seed=seed))
-    }
-    return part.among_subjects(name for family, seed, name in people if (family, seed) in related)
-
-
-def _person(part: Shards, subject: str) -> Person:
-    return part.manifest.dataset.family, part.manifest.dataset.rendering_seed, subject

@@ -10,12 +10,15 @@ from gazedata.files import claim_folder
 from gazedata.progress import note
 from gazedata.shards.index import Shards, fetch_shards
 
-from ..data.splits import check_test_subject, labelled, split_subjects
+from ..data.splits import Splitter, labelled
 from ..ranks import Ranks, join_ranks
-from ..runs.folds import PLAN_NAME, CrossValidation, Plan
+from ..runs.folds import PLAN_NAME, CrossValidation, Plan, begun_fold
 from ..runs.run import Run, RunLocation
+from ..training.defaults import gaze_recipe_for, gaze_start_for
 from ..training.options import Runtime, TrainingOptions, checked_seed, read_options
-from ..training.stages import Locations, gaze_trainer, open_all
+from ..training.stages import Locations, open_all
+from ..training.start import HEAD_COPY_NAME
+from ..training.trainer import Trainer
 from .compare import Comparison, write_comparison
 from .compare.entries import fold_evaluation
 from .evaluate import score
@@ -46,34 +49,43 @@ def crossval(
     """
     if seeds and options.get("seed") is not None:
         raise UsageError("Give either --seed or --seeds.")
-    choices, parts, folder = read_options(options), open_all(shards), Path(out)
+    choices = read_options(options, model=model, head=head)
+    parts, folder = open_all(shards), Path(out)
     subjects, folds = _fold_subjects(parts[0]), [folds] if isinstance(folds, str) else folds
     work = [
         (checked_seed(seed), subject)
         for seed in dict.fromkeys(seeds or [choices.seed])
-        for subject in dict.fromkeys(_pick(str(fold), subjects) for fold in folds or subjects)
+        for subject in dict.fromkeys(
+            _pick(str(fold), subjects, parts[0]) for fold in folds or subjects
+        )
     ]
     ranks = join_ranks(patience=timedelta(days=365))  # One rank may have a whole fold more.
     mine, alone = work[ranks.rank :: ranks.size], Ranks(local_rank=ranks.local_rank)
-    trainer = gaze_trainer(parts, model, head, init, choices, planned_runs=len(mine), ranks=alone)
-    upstream = trainer.start.lineage
+    earlier = choices.continuing(begun_fold(folder))
+    start = gaze_start_for(parts, model, head, init, choices, earlier, folder / HEAD_COPY_NAME)
+    splitter = Splitter(parts, "gaze", start.lineage)
     for _, subject in work:
-        check_test_subject(parts, subject, upstream)
-    everyone = split_subjects(parts, "gaze", upstream, validate=False)
-    common = trainer.settings(everyone, 0, None)
+        splitter.find_test_subjects([subject])
+    everyone = splitter.split(validate=False)
+    fold_samples = round(everyone.training_samples * (1 - 1 / len(subjects)))
+    name, recipe = gaze_recipe_for(parts, start, choices, earlier, fold_samples)
+    trainer = Trainer(parts, start, name, recipe, choices, alone, planned_runs=len(mine))
+    common = trainer.settings(everyone, 0)
     plan = Plan(parts[0].manifest.dataset, parts[0].fingerprint, tuple(subjects), common)
     study = CrossValidation(folder, plan)
     with claim_folder(folder, PLAN_NAME, wait_s=SHARED_FILES_WAIT_S):
         study.save()
+        start.keep_head(folder)
     fetch_shards(parts, everyone.training)
 
     for number, (seed, subject) in enumerate(mine, start=1):
         note(f"Fold {number} of {len(mine)}: {subject}, seed {seed}")
-        split = split_subjects(parts, "gaze", upstream, test_subject=subject)
-        run = trainer.fit(study.fold_folder(seed, subject), split, seed, subject)
+        split = splitter.split([subject], validate=False)
+        run = trainer.fit(study.fold_folder(seed, subject), split, seed)
         evaluation = fold_evaluation(run, plan.shards_checksum)
         evaluation = evaluation or _score(run, parts[0], choices.runtime, alone)
-        note(f"Error on {subject}: {evaluation.scores.mean_error_deg:.2f} deg")
+        scores = evaluation.scores
+        note(scores.failure or f"Error on {subject}: {scores.mean_error_deg:.2f} deg")
 
     with ranks.explaining_losses():
         ranks.wait()
@@ -91,16 +103,23 @@ def _fold_subjects(shards: Shards) -> list[str]:
     return subjects
 
 
-def _pick(fold: str, subjects: list[str]) -> str:
-    if fold in subjects:
-        return fold
-    if fold.isdecimal() and int(fold) < len(subjects):
-        return subjects[int(fold)]
+def _pick(fold: str, subjects: list[str], shards: Shards) -> str:
+    """By name, or by number from 0. The numbers 0 to N - 1 always cover each subject once.
+
+    So a subject named "3" is number 3, and the other subjects take the free numbers in order.
+    """
+    numbers = list(map(str, range(len(subjects))))
+    others = iter(sorted(set(subjects) - set(numbers)))
+    numbered = {number: number if number in subjects else next(others) for number in numbers}
+    if (name := shards.subject_named(fold)) in subjects:
+        return str(name)
+    if fold.isdecimal() and str(int(fold)) in numbered:
+        return numbered[str(int(fold))]
     raise unknown_name("fold", fold, [*subjects, f"or 0 to {len(subjects) - 1}"])
 
 
 def _score(run: Run, shards: Shards, runtime: Runtime, ranks: Ranks) -> Evaluation:
-    selection = select(shards, "gaze", run.record.lineage, None, run.settings.test_subject)
+    selection = select(shards, "gaze", run.record.lineage, None, run.settings.test_subjects)
     evaluation, predictions = score(run, shards, selection, runtime, ranks)
     evaluation.save(predictions)
     return evaluation

@@ -2,12 +2,14 @@
 
 import hashlib
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from gazedata.errors import GazekitError, UsageError, shortlist
 from gazedata.geometry import FloatArray
+from gazedata.normalize import Labels, gaze_as
 from gazedata.progress import note
 from gazedata.shards.index import Shards, fetch_shards, open_shards
 from gazedata.shards.manifest import REBUILD
@@ -25,7 +27,7 @@ from . import metrics
 from .in_use import calibrated_score, screen_score
 from .protocol import Selection, select
 from .report import write_report
-from .scores import EVALUATIONS_NAME, Evaluation, Predictions, Score, Scores
+from .scores import EVALUATIONS_NAME, TEXT_COLUMNS, Evaluation, Predictions, Score, Scores
 
 
 def evaluate(
@@ -81,20 +83,29 @@ def score(
     notes = _notes(run, corpus, selection)
     for text in notes:
         note(text)
-    answers, labels = _predict(run, corpus, positions, runtime, ranks)
-    predictions, facing, unturned_gazes = _describe(shards, positions)
+    answers = _predict(run, corpus, positions, runtime, ranks)
+    predictions, stored = _describe(shards, positions)
     _check_counts(shards, selection, predictions)
+    labels = np.array([getattr(each, task.label) for each in stored])
+    is_gaze, dataset = run.settings.task == "gaze", shards.manifest.dataset
+    framing = shards.manifest.settings.framing
+    if is_gaze and framing.gaze_labels != run.settings.framing.gaze_labels:
+        # A benchmark's labels never change, or two models on it could not be compared.
+        predicted = (replace(each, gaze=gaze) for each, gaze in zip(stored, answers, strict=True))
+        answers = np.array([gaze_as(each, run.settings.framing, framing) for each in predicted])
 
     constant = np.broadcast_to(task.mean(labels), labels.shape)
     errors_deg, constant_deg = task.error_deg(answers, labels), task.error_deg(constant, labels)
     predictions["error_deg"] = errors_deg
     predictions |= metrics.angle_columns("true", labels)
     predictions |= metrics.angle_columns("predicted", answers)
-    is_gaze, dataset = run.settings.task == "gaze", shards.manifest.dataset
     if is_gaze:
-        predictions |= metrics.angle_columns("head", facing)
+        unknown = np.full((3, 3), np.nan)
+        heads = [unknown if each.head_rotation is None else each.head_rotation for each in stored]
+        predictions |= metrics.angle_columns("head", np.array(heads))
     subsets: tuple[Score, ...] = ()
     if is_gaze and dataset.family == "gaze360":
+        unturned_gazes = np.array(list(map(metrics.unturned_gaze, stored)))
         subsets = metrics.gaze360_subsets(unturned_gazes, errors_deg, constant_deg)
     scores = Scores(
         samples=len(positions),
@@ -114,7 +125,8 @@ def score(
         shards=shards.location,
         shards_checksum=shards.fingerprint,
         weights_checksum=run.result.weights_checksum,
-        screen=screen_score(shards, positions, answers, run.settings.framing) if is_gaze else None,
+        screen=screen_score(shards, positions, answers) if is_gaze else None,
+        gaze_labels=framing.gaze_labels if is_gaze else None,
         calibrated=calibrated_score(shards, positions, answers, labels, points) if points else None,
     )
     return Evaluation(run, evaluation_folder(run, shards, selection), scores), predictions
@@ -129,32 +141,35 @@ def evaluation_folder(run: Run, shards: Shards, selection: Selection) -> Path:
 
 def _predict(
     run: Run, corpus: Corpus, positions: Positions, runtime: Runtime, ranks: Ranks
-) -> tuple[FloatArray, FloatArray]:
+) -> FloatArray:
     task, model, features = TASKS[run.settings.task], run.load_model(), None
+    # A run of format 1 may have been trained on placeholders, and is scored as it was trained.
+    dataset = corpus.parts[0].manifest.dataset
+    if model.needs_eye_centers and (
+        "fixed_eyes" in run.settings.model_options
+        or all(exposure.dataset != dataset for exposure in run.record.lineage.exposures)
+    ):
+        corpus.require_eye_centers(positions)
     with explaining_memory("Free some, or use another --device."):
         if model.frozen_trunk is not None and runtime.precision != "float32":
-            hardware = choose_hardware(runtime.device, runtime.precision, ranks)
+            hardware = choose_hardware(runtime.device, runtime.precision, ranks, training=False)
             features = HeadFeatures(model.frozen_trunk, corpus, hardware, mirror=False)
             features.prepare(positions)
-        hardware = choose_hardware(runtime.device, "float32", ranks)
-        model = hardware.place(folded(model))
+        hardware = choose_hardware(runtime.device, "float32", ranks, training=False)
+        model = hardware.place(folded(model, corpus.framing.size_px))
         reader = Reader(corpus, task.label, hardware.device, head_features=features)
-        answers, labels = task.predict(model, reader, positions, ranks, "Evaluating")
+        answers, _ = task.predict(model, reader, positions, ranks, "Evaluating")
     if not np.isfinite(answers).all():
         raise GazekitError(f"{run.folder} gives non-finite answers. Train again with a lower --lr.")
-    return answers, labels
+    return answers
 
 
-def _describe(shards: Shards, positions: Positions) -> tuple[Predictions, FloatArray, FloatArray]:
-    """Each sample's names, where its nose points, and its gaze before normalizing."""
-    names, directions = [], np.empty((len(positions), 2, 3))
-    for row, position in enumerate(positions.tolist()):
-        sample = shards[position]
-        names.append((sample.key, sample.subject, sample.source))
-        directions[row] = metrics.facing_and_unturned_gaze(sample.labels)
-    keys, subjects, sources = map(np.array, zip(*names, strict=True))
-    columns = {"key": keys, "subject": subjects, "source": sources, "position": positions}
-    return columns, directions[:, 0], directions[:, 1]
+def _describe(shards: Shards, positions: Positions) -> tuple[Predictions, list[Labels]]:
+    """Each sample's names, and its labels as the shards hold them."""
+    samples = map(shards.__getitem__, positions.tolist())
+    *names, labels = zip(*((s.key, s.subject, s.source, s.labels) for s in samples), strict=True)
+    columns = dict(zip(TEXT_COLUMNS, map(np.array, names), strict=True))
+    return columns | {"position": positions}, list(labels)
 
 
 def _check_counts(shards: Shards, selection: Selection, predictions: Predictions) -> None:

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gazedata.camera import Framing
 from gazedata.errors import GazekitError
 from gazedata.geometry import FloatArray, angle_between_deg, mirror_gaze, wrap_rad
 from gazedata.normalize import gaze_in_camera
@@ -55,18 +54,16 @@ class CalibratedScore:
         )
 
 
-def screen_score(
-    shards: Shards, positions: Positions, answers: FloatArray, framing: Framing
-) -> ScreenScore | None:
-    """Of answers under the model's `framing`. None if no ray meets a known screen."""
-    manifest, distances_mm = shards.manifest, []
+def screen_score(shards: Shards, positions: Positions, answers: FloatArray) -> ScreenScore | None:
+    """Of predictions in the shards' own label convention. None if no ray meets a known screen."""
+    manifest, framing, distances_mm = shards.manifest, shards.manifest.settings.framing, []
     if not manifest.screens:
         return None
     for position, answer in zip(positions.tolist(), answers, strict=True):
         sample = shards[position]
         screen, labels = manifest.screens.get(sample.subject), sample.labels
         if screen and labels.face_center_mm is not None:
-            true = gaze_in_camera(labels, manifest.settings.framing)
+            true = gaze_in_camera(labels, framing)
             gazes = np.stack([true, gaze_in_camera(replace(labels, gaze=answer), framing)])
             target_mm, point_mm = screen.hit_mm(labels.face_center_mm, gazes)
             if np.isfinite(target_mm).all():

@@ -6,7 +6,6 @@ from gazedata.geometry import (
     EulerAngles,
     FloatArray,
     GazeAngles,
-    facing_direction,
     gaze_to_angles,
     rotation_to_euler,
     wrap_rad,
@@ -34,15 +33,12 @@ def euler_mae_deg(first: FloatArray, second: FloatArray) -> float:
     return float(np.degrees(np.abs(wrap_rad(difference_rad)).mean()))
 
 
-def facing_and_unturned_gaze(labels: Labels) -> FloatArray:
-    """Two directions (2, 3), NaN where unknown: the nose's, and the gaze before normalizing."""
-    directions = np.full((2, 3), np.nan)
-    if labels.head_rotation is not None:
-        directions[0] = facing_direction(labels.head_rotation)
-    if labels.gaze is not None:
-        turn = labels.camera_to_normalized
-        directions[1] = labels.gaze if turn is None else labels.gaze @ turn
-    return directions
+def unturned_gaze(labels: Labels) -> FloatArray:
+    """The gaze before normalizing, or NaN."""
+    if labels.gaze is None:
+        return np.full(3, np.nan)
+    rotation = labels.camera_to_normalized
+    return labels.gaze if rotation is None else labels.gaze @ rotation
 
 
 def by_subject(subjects: np.ndarray, errors: FloatArray, constant: FloatArray) -> tuple[Score, ...]:

@@ -1,5 +1,6 @@
 """Which samples a run may be scored on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -20,12 +21,12 @@ class Selection:
 
 
 def select(
-    shards: Shards, label: str, lineage: Lineage, split: str | None, subject: str | None = None
+    shards: Shards, label: str, lineage: Lineage, split: str | None, subjects: Sequence[str] = ()
 ) -> Selection:
     """The labelled samples of one split, by default the test split, less the people seen."""
     mask = labelled(shards, label)
-    if subject is not None:
-        mask &= shards.among_subjects([subject])
+    if subjects:
+        mask &= shards.among_subjects(subjects)
     splits = [
         name for name in ("test", "val", "train", None) if (mask & shards.of_split(name)).any()
     ]
@@ -36,17 +37,18 @@ def select(
     split = split or splits[0]
     mask &= shards.of_split(split)
 
-    # Strangers alone make a test. Without any, those who chose the epoch make a validation.
+    # Only people unseen in training count as test data. Without any, those who selected the
+    # checkpoint give a validation score.
     role: Literal["test", "validation"] = "test"
-    seen = lineage.seen(shards)
-    if not (mask & ~shards.among_subjects(seen)).any():
-        role, seen = "validation", lineage.seen(shards, "trained")
-    left_out = shards.subjects(mask & shards.among_subjects(seen))
-    mask &= ~shards.among_subjects(seen)
+    seen = lineage.seen_samples(shards)
+    if not (mask & ~seen).any():
+        role, seen = "validation", lineage.seen_samples(shards, "trained")
+    left_out = shards.subjects(mask & seen)
+    mask &= ~seen
     if not mask.any():
         raise GazekitError(
             f"Nobody is left to evaluate in {shards.folder}: the run, its --head or its --init was "
-            f"trained on {shortlist(left_out)}. Use other people's shards, or train with "
-            "--test-subject."
+            f"trained on {shortlist(left_out)}, under those names or with the same images. Use "
+            "other people's shards, or train with --test-subject."
         )
     return Selection(mask, split, role, left_out)

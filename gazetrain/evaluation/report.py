@@ -49,8 +49,9 @@ def sections(
     worst = np.argsort(-predictions["error_deg"], kind="stable")[:GALLERY_FACES]
     typical_faces, worst_faces = (portraits(predictions, rows, shards) for rows in (evenly, worst))
     caption = "Evenly spaced through the scored samples, whatever their error."
+    failures = [Note(scores.failure)] if scores.failure else []
     return [
-        Section("", [Facts(_headline(scores), headline=True), *map(Note, scores.notes)]),
+        Section("", [*failures, Facts(_headline(scores), headline=True), *map(Note, scores.notes)]),
         Section("Predicted against true", [Gallery(typical_faces, caption)]),
         Section("Training", [training_chart(run) for run in curves if run.metrics()]),
         Section("Errors in degrees", _tables(scores)),
@@ -111,7 +112,7 @@ def run_facts(run: Run) -> dict[str, object]:
 def _headline(scores: Scores) -> dict[str, object]:
     figures = {
         f"Mean {scores.role} error": scores.mean_error_deg,
-        "Constant guess": scores.constant_error_deg,
+        "Mean baseline": scores.constant_error_deg,
     }
     if scores.mae_deg is not None:
         figures["Euler MAE"] = scores.mae_deg
@@ -123,7 +124,7 @@ def _tables(scores: Scores) -> list[Block]:
     def row(score: Score) -> list[object]:
         return [score.name, score.samples, score.mean_error_deg, score.constant_error_deg]
 
-    columns, subjects, caption = ["Samples", "Error", "Constant guess"], scores.subjects, ""
+    columns, subjects, caption = ["Samples", "Error", "Mean baseline"], scores.subjects, ""
     if len(subjects) > MAX_SUBJECT_ROWS:
         subjects = tuple(sorted(subjects, key=lambda s: -s.mean_error_deg)[:MAX_SUBJECT_ROWS])
         caption = f"The {MAX_SUBJECT_ROWS} subjects with the largest errors; scores.json has all."

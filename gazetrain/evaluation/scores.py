@@ -1,6 +1,7 @@
 """What an evaluation found, and the folder in a run where that is kept."""
 
 import csv
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,13 +9,14 @@ from typing import Literal
 
 import numpy as np
 
-from gazedata.errors import GazekitError
+from gazedata.errors import GazekitError, shortlist
 from gazedata.files import write_atomically, write_csv, writing
 from gazedata.records import seal, unseal
+from gazedata.shards.index import open_shards
 from gazedata.shards.manifest import Dataset
 from gazedata.shards.manifest import Settings as ShardSettings
 
-from ..runs.run import FORMAT_VERSION, Run
+from ..runs.run import FORMAT_VERSION, Run, failure
 from .in_use import CalibratedScore, ScreenScore
 
 EVALUATIONS_NAME = "evaluations"
@@ -61,6 +63,14 @@ class Scores:
     weights_checksum: str
     screen: ScreenScore | None = None
     calibrated: CalibratedScore | None = None
+    gaze_labels: str | None = None
+    """The convention of the scored labels. None in files whose labels follow the model's."""
+
+    @property
+    def failure(self) -> str | None:
+        """A sentence, if the model has not clearly beaten the mean baseline."""
+        data = shortlist((subject.name for subject in self.subjects), 3)
+        return failure(self.mean_error_deg, self.constant_error_deg, data)
 
 
 @dataclass(frozen=True)
@@ -74,6 +84,13 @@ class Evaluation:
         scores = self.scores
         split = f", {scores.split} split" if scores.split else ""
         return f"{scores.dataset}{split}, preset {scores.shard_settings.preset}"
+
+    def present_checksum(self) -> str | None:
+        """That of the shards which now lie where the scored ones did. None if there are none."""
+        try:
+            return open_shards(self.scores.shards, verify=False, offline=True).fingerprint
+        except (GazekitError, OSError):
+            return None
 
     def save(self, predictions: Predictions) -> None:
         with writing(self.folder):
@@ -111,3 +128,20 @@ def saved_evaluations(run: Run) -> list[Evaluation]:
         for path in sorted((run.folder / EVALUATIONS_NAME).glob(f"*/{SCORES_NAME}"))
     )
     return [e for e in found if e.scores.weights_checksum == run.result.weights_checksum]
+
+
+def current_evaluations(run: Run) -> list[Evaluation]:
+    """Those that no evaluation of the same shard folder has superseded, after it was rebuilt."""
+    versions = defaultdict(list)
+    for evaluation in saved_evaluations(run):
+        scores = evaluation.scores
+        versions[scores.shards, scores.dataset, scores.shard_settings, scores.split].append(
+            evaluation
+        )
+    return [max(each, key=_recency) if len(each) > 1 else each[0] for each in versions.values()]
+
+
+def _recency(evaluation: Evaluation) -> tuple[bool, int]:
+    """Copying a run loses its files' times, so the shards as they are now count first."""
+    is_current = evaluation.present_checksum() == evaluation.scores.shards_checksum
+    return is_current, (evaluation.folder / SCORES_NAME).stat().st_mtime_ns

@@ -8,6 +8,7 @@ import numpy as np
 from gazedata.errors import GazekitError, UsageError, shortlist
 from gazedata.files import require_apart
 from gazedata.geometry import FloatArray, angle_between_deg
+from gazedata.landmarks.box import face_in_box
 from gazedata.landmarks.search import NoMainFace, main_face
 from gazedata.ownership import CALIBRATION, require_replaceable
 from gazedata.progress import note
@@ -75,10 +76,14 @@ def _answer_and_label(
     predictor: Predictor, row: Row, folder: Path
 ) -> tuple[FloatArray, FloatArray]:
     image = read_photo(folder / row.image)
-    face = row.labelled(
-        main_face(predictor.finder, image, predictor.camera(image)), predictor.screen
-    )
-    (view,) = frame_faces([face], predictor.network.card.framing)
+    finder, camera = predictor.finder, predictor.camera(image)
+    if row.box_px:
+        face = face_in_box(finder, image, camera, np.array(row.box_px))
+        if face.eye_centers_px is None:
+            raise NoMainFace("no face in its box")
+    else:
+        face = main_face(finder, image, camera)
+    (view,) = frame_faces([row.labelled(face, predictor.screen)], predictor.network.card.framing)
     assert view.labels.gaze is not None
     return predictor.answers(image, [view])[0], view.labels.gaze
 

@@ -2,6 +2,7 @@
 
 from .base import ModelConfig
 from .dilated_net import DilatedNetConfig
+from .eye_band import EyeBandConfig
 from .folding import folded
 from .gazetr import GazeTRConvConfig, GazeTRHybridConfig, GazeTRPureConfig
 from .l2cs import L2CSConfig
@@ -10,6 +11,7 @@ from .three_branch import ThreeBranchConfig
 __all__ = ["MODELS", "folded"]
 
 MODELS: dict[str, ModelConfig] = {
+    "eye-band": EyeBandConfig(),
     "three-branch": ThreeBranchConfig(),
     "three-branch-small": ThreeBranchConfig(layout="52M"),
     "mobile-former": ThreeBranchConfig(pconv="none", aft=False, gates=False, head_trunk="none"),

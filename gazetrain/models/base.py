@@ -1,16 +1,16 @@
 """The one interface of every model: uint8 RGB faces in, gaze or head rotation out."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, get_args, get_origin, get_type_hints
+from typing import ClassVar, Literal, NamedTuple, Self, get_args, get_origin, get_type_hints
 
 import torch
 from torch import Tensor, nn
 
 from gazedata.camera import STRIDE_PX
 from gazedata.errors import UsageError, unknown_name
-
-"""The side of the patch under one cell of a network's last feature map."""
+from gazedata.shards.index import Shards
 
 
 class Faces(NamedTuple):
@@ -60,7 +60,9 @@ class GazeModel(Model, ABC):
 
     def own_loss(self, faces: Faces, pitch_rad: Tensor, yaw_rad: Tensor) -> Tensor:
         """The scalar loss against labels (B,), where that needs more than the estimate."""
-        raise UsageError("This model has no loss of its own; only l2cs does. Choose another loss.")
+        raise UsageError(
+            "This model has no loss of its own; only l2cs and eye-band do. Choose another loss."
+        )
 
     def forward(self, images: Tensor, eye_centers_px: Tensor | None = None) -> Tensor:
         """Unit gaze vectors (B, 3) in the normalized camera frame, from `Faces`' fields."""
@@ -70,6 +72,13 @@ class GazeModel(Model, ABC):
 @dataclass(frozen=True)
 class ModelConfig(ABC):
     """A model's options: plain str, int, float and bool fields, saved with each run."""
+
+    starts_from_imagenet: ClassVar[bool] = False
+    """Whether the model's `trunk` starts from ImageNet weights."""
+
+    def for_shards(self, datasets: Sequence[Shards]) -> Self:
+        """The default options for training on these. The first decides the framing."""
+        return self
 
     @abstractmethod
     def build(self, size_px: int) -> Model:

@@ -1,34 +1,49 @@
 """Dilated-Net (Chen and Shi, 2018): a small face, and both eyes through dilated convolutions."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gazedata.errors import GazekitError
+from gazedata.progress import note
+from gazedata.shards.index import Shards
 
-from .base import Faces, GazeEstimate, GazeModel, ModelConfig, check_size
+from .base import Faces, GazeEstimate, GazeModel, check_size
+from .eyes import EyeCropConfig, crop_eyes
 from .layers import OutputLinear, Pixels, init_convolutions, resized
 
 _FACE_PX = 96
-_EYE_HEIGHT_PX, _EYE_WIDTH_PX = 64, 96
-_EYE_SHARE = 60 / 224
-"""An eye patch's share of the face's width: MPIIGaze's 60 px patch, at the 224 px face's scale."""
+_EYE_SIZE_PX = 64, 96
+_EYE_FRACTION = 60 / 224
+"""Of the face's width: MPIIGaze's 60 px eye patch, at the 224 px face's scale."""
 
 
 @dataclass(frozen=True)
-class DilatedNetConfig(ModelConfig):
+class DilatedNetConfig(EyeCropConfig):
+    fixed_eyes: bool = False
+    """Crop at `eye_x` and `eye_y`, and not around each face's own eye centres."""
+
+    def for_shards(self, datasets: Sequence[Shards]) -> Self:
+        if all(shards.with_label("eye_centers_px").all() for shards in datasets):
+            return super().for_shards(datasets)
+        note("Some faces have no eye centres, so this model always crops at their average place.")
+        return replace(super().for_shards(datasets), fixed_eyes=True)
+
     def build(self, size_px: int) -> "DilatedNet":
         check_size(size_px)
-        return DilatedNet()
+        return DilatedNet(self)
 
 
 class DilatedNet(GazeModel):
-    needs_eye_centers = True
+    fixed_eyes: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, config: DilatedNetConfig) -> None:
         super().__init__()
+        self.needs_eye_centers = not config.fixed_eyes
+        self.register_buffer("fixed_eyes", config.eye_centers, persistent=False)
         self.pixels = Pixels(standardize=False)
         self.eye = nn.Sequential(
             *_vgg_start(),
@@ -61,31 +76,19 @@ class DilatedNet(GazeModel):
         nn.init.normal_(self.out.weight, std=1e-3)
 
     def estimate(self, faces: Faces) -> GazeEstimate:
-        if faces.eye_centers_px is None:
+        count, side_px, centers_px = *faces.images.shape[:2], faces.eye_centers_px
+        if not self.needs_eye_centers:
+            centers_px = (self.fixed_eyes * side_px - 0.5).expand(count, 2, 2)
+        if centers_px is None:
             raise GazekitError(
                 "dilated-net cuts out the eyes, and these faces have no eye centres. "
                 "Use a dataset that has them, or another model."
             )
         x = self.pixels(faces.images)
-        eyes = self.eye(cut_eyes(x, faces.eye_centers_px)).reshape(-1, 2 * 256)
+        eyes = self.eye(crop_eyes(x, centers_px, _EYE_SIZE_PX, _EYE_FRACTION)).reshape(-1, 2 * 256)
         features = self.fuse(torch.cat([self.face(resized(x, _FACE_PX)), eyes], dim=1))
         yaw_rad, pitch_rad = self.out(features).unbind(dim=1)
         return GazeEstimate(pitch_rad, yaw_rad)
-
-
-def cut_eyes(x: Tensor, centers_px: Tensor) -> Tensor:
-    """Square faces (B, 3, S, S) and eye centres (B, 2, 2) in, (2B, 3, 64, 96) out, face by face."""
-    rows, columns = (
-        (torch.arange(count, dtype=x.dtype, device=x.device) - (count - 1) / 2)
-        for count in (_EYE_HEIGHT_PX, _EYE_WIDTH_PX)
-    )
-    # In grid_sample's units the face spans -1 to 1, from outer edge to outer edge.
-    offsets = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=-1)
-    centers = (2 * centers_px.to(x.dtype) + 1) / x.shape[-1] - 1
-    grid = centers[:, :, None, None] + offsets * (2 * _EYE_SHARE / _EYE_WIDTH_PX)
-    stacked = F.grid_sample(x, grid.flatten(1, 2), align_corners=False)  # one eye above the other
-    eyes = stacked.permute(0, 2, 3, 1).reshape(-1, _EYE_HEIGHT_PX, _EYE_WIDTH_PX, 3)
-    return eyes.permute(0, 3, 1, 2)
 
 
 def _vgg_start() -> list[nn.Module]:

@@ -1,11 +1,14 @@
 """L2CS-Net (Abdelrahman et al., 2022): a ResNet that classifies yaw and pitch into bins."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from gazedata.errors import UsageError
+from gazedata.shards.index import Shards
 
 from .base import (
     STRIDE_PX,
@@ -37,6 +40,12 @@ class L2CSConfig(ModelConfig):
                 f"The model's {self.bins} bins of {self.bin_width_deg} degrees must span more than "
                 "0 and at most 360. Change bins or bin_width_deg."
             )
+
+    starts_from_imagenet = True
+
+    def for_shards(self, datasets: Sequence[Shards]) -> Self:
+        is_mpii = datasets[0].manifest.dataset.family == "mpiigaze"
+        return replace(self, bins=28, bin_width_deg=3.0) if is_mpii else self
 
     def build(self, size_px: int) -> "L2CS":
         check_size(size_px)

@@ -56,9 +56,12 @@ _DESIGNS: dict[TrunkName, tuple[type[_Basic] | type[_Bottleneck], tuple[int, ...
 
 
 class ResNet(nn.Module):
-    """Scaled images (B, 3, H, W) in, a map (B, `features`, H / 32, W / 32) out."""
+    """Scaled images (B, 3, H, W) in, a map (B, `features`, H / 32, W / 32) out.
 
-    def __init__(self, name: TrunkName) -> None:
+    With fewer than 4 `stages`, the map is twice as fine for each that is left out.
+    """
+
+    def __init__(self, name: TrunkName, stages: int = 4) -> None:
         super().__init__()
         if name not in _DESIGNS:
             raise unknown_name("trunk", name, _DESIGNS)
@@ -66,16 +69,25 @@ class ResNet(nn.Module):
         block, depths = _DESIGNS[name]
         self.conv1, self.bn1 = conv_norm(3, 64, 7, stride=2)
         self.maxpool = nn.MaxPool2d(3, stride=2, padding=1)
-        inputs, stages = 64, []
-        for width, stride, depth in zip((64, 128, 256, 512), (1, 2, 2, 2), depths, strict=True):
-            first = block(inputs, width, stride)
-            inputs = width * block.expansion
-            stages.append(
-                nn.Sequential(first, *(block(inputs, width, 1) for _ in range(depth - 1)))
-            )
-        self.layer1, self.layer2, self.layer3, self.layer4 = stages
+        inputs, layers = 64, [nn.Sequential() for _ in depths]
+        for stage, depth in enumerate(depths[:stages]):
+            for stride in [2 if stage else 1] + [1] * (depth - 1):
+                layers[stage].append(block(inputs, 64 * 2**stage, stride))
+                inputs = 64 * 2**stage * block.expansion
+        self.layer1, self.layer2, self.layer3, self.layer4 = layers
         self.features = inputs
+        self.statistics_fixed = False
         init_convolutions(self)
+
+    def freeze(self, *, stem_only: bool = False) -> Self:
+        """Fix all the batch statistics, and the weights too: all of them, or just the stem's."""
+        for part in (self.conv1, self.bn1) if stem_only else (self,):
+            part.requires_grad_(False)
+        self.statistics_fixed = True
+        return self.eval()
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(mode and not self.statistics_fixed)
 
     def forward(self, x: Tensor) -> Tensor:
         # Pooling and ReLU commute, and in this order ReLU has a quarter of the pixels.
@@ -93,17 +105,6 @@ class Trunk(ResNet):
         super().__init__(name)
         self.pixels = Pixels()
         self.input_px = input_px
-        self.statistics_fixed = False
-
-    def freeze(self, *, stem_only: bool = False) -> Self:
-        """Fix all the batch statistics, and the weights too: all of them, or just the stem's."""
-        for part in (self.conv1, self.bn1) if stem_only else (self,):
-            part.requires_grad_(False)
-        self.statistics_fixed = True
-        return self.eval()
-
-    def train(self, mode: bool = True) -> Self:
-        return super().train(mode and not self.statistics_fixed)
 
     def forward(self, images: Tensor) -> Tensor:
         x = self.pixels(images)

@@ -8,7 +8,7 @@ from gazedata.records import require_same, seal, unseal
 from gazedata.shards.manifest import Dataset
 from gazedata.sources.base import make_key
 
-from .run import FORMAT_VERSION, RECORD_NAME, Run, Settings, open_run
+from .run import FORMAT_VERSION, RECORD_NAME, Run, Settings, begun_run, open_run
 
 PLAN_NAME = "crossval.json"
 
@@ -31,7 +31,11 @@ class CrossValidation:
     plan: Plan
 
     def fold_folder(self, seed: int, subject: str) -> Path:
-        return self.folder / f"seed-{seed}" / make_key(subject)
+        name = make_key(subject)
+        alike = [other for other in self.plan.subjects if make_key(other).lower() == name.lower()]
+        if number := alike.index(subject):  # "a b" and "a.b" must not share a folder.
+            name += f".{number + 1}"
+        return self.folder / f"seed-{seed}" / name
 
     def finished_runs(self) -> list[Run]:
         """By seed, and then by subject."""
@@ -39,7 +43,7 @@ class CrossValidation:
         finished = [run for run in runs if run.record.result is not None]
         for run in finished:  # Jobs with different settings may have begun at the same moment.
             require_same(run.folder, _common(run.settings), _common(self.plan.settings))
-        return sorted(finished, key=lambda run: (run.settings.seed, run.settings.test_subject))
+        return sorted(finished, key=lambda run: (run.settings.seed, run.settings.test_subjects))
 
     def save(self) -> None:
         """Write the plan, unless the folder holds work that follows another."""
@@ -52,6 +56,12 @@ def open_crossval(folder: str | Path) -> CrossValidation:
     remedy = "Restore it from a copy, or cross-validate into a new folder."
     plan = unseal(Plan, Path(folder) / PLAN_NAME, FORMAT_VERSION, remedy)
     return CrossValidation(Path(folder), plan)
+
+
+def begun_fold(folder: Path) -> Run | None:
+    """Any fold that has made progress. Its settings are those of all."""
+    runs = (begun_run(path.parent) for path in sorted(folder.glob(f"seed-*/*/{RECORD_NAME}")))
+    return next(filter(None, runs), None)
 
 
 def _common(settings: Settings) -> Settings:

@@ -62,4 +62,4 @@ def import_weights(
             )
         run = new_run(folder, settings, {"init": str(path)}, lineage)
         run.save()
-        return run.finish(checkpoint.weights, epoch=0, validation_error_deg=None)
+        return run.finish(checkpoint.weights, epoch=0)

@@ -1,10 +1,15 @@
 """Whom a model's weights have seen, through every run that they came from: the leak guard."""
 
-from dataclasses import dataclass
-from typing import Literal
+import base64
+from dataclasses import dataclass, field
+from typing import Literal, Self
 
-from gazedata.shards.index import Shards
+import numpy as np
+
+from gazedata.shards.index import Mask, Shards
 from gazedata.shards.manifest import Dataset
+
+from ..data.people import People, named
 
 Role = Literal["trained", "validated"]
 
@@ -18,13 +23,23 @@ class Exposure:
     subjects: tuple[str, ...]
     all_but: bool = False
     """For imported weights: everyone outside the official test split, except `subjects`."""
+    image_hashes: str = field(default="", repr=False)
+    """Those of `Shards.image_hashes`, as little-endian 64-bit numbers in base64."""
 
-    def among(self, shards: Shards) -> set[str]:
+    @classmethod
+    def of(cls, shards: Shards, role: Role, mask: Mask) -> Self:
+        hashes = base64.b64encode(np.unique(shards.image_hashes[mask]).astype("<u8").tobytes())
+        subjects = tuple(shards.subjects(mask))
+        return cls(shards.manifest.dataset, role, subjects, image_hashes=hashes.decode())
+
+    def matches(self, shards: Shards) -> Mask:
+        """The samples that have one of these names, or are one of these images."""
+        hashes = np.frombuffer(base64.b64decode(self.image_hashes), "<u8")
+        same_image = np.logical_or(*np.isin(shards.image_hashes, hashes).T)
         if not self.dataset.has_people_of(shards.manifest.dataset):
-            return set()
-        if self.all_but:
-            return set(shards.subjects(~shards.of_split("test"))) - set(self.subjects)
-        return set(shards.subjects()) & set(self.subjects)
+            return same_image
+        listed = named(shards, self.subjects)
+        return same_image | (~listed & ~shards.of_split("test") if self.all_but else listed)
 
 
 @dataclass(frozen=True)
@@ -48,7 +63,13 @@ class Lineage:
         is_real = dataset.rendering_seed is None
         return cls((exposure,), (f"{dataset}: {dataset.licence}",) if is_real else ())
 
+    def seen_samples(self, shards: Shards, role: Role | None = None) -> Mask:
+        """All samples of the people whom the weights have met, in that role or in any."""
+        matches = [e.matches(shards) for e in self.exposures if role in (None, e.role)]
+        if not np.any(matches):
+            return np.zeros(len(shards), bool)
+        return People([shards]).all_samples([np.logical_or.reduce(matches)])[0]
+
     def seen(self, shards: Shards, role: Role | None = None) -> set[str]:
-        """The subjects of `shards` whom the weights have met, in that role or in any."""
-        matching = (exposure for exposure in self.exposures if role in (None, exposure.role))
-        return set().union(*(exposure.among(shards) for exposure in matching))
+        """The same, as subjects."""
+        return set(shards.subjects(self.seen_samples(shards, role)))

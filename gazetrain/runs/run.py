@@ -2,13 +2,14 @@
 
 import importlib.metadata
 import json
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from gazedata.camera import Framing
 from gazedata.errors import GazekitError
-from gazedata.files import write_atomically
+from gazedata.files import atomic_path, write_atomically
 from gazedata.records import parse, seal, unseal
 
 from ..models import MODELS
@@ -22,6 +23,8 @@ FORMAT_VERSION = 1
 RECORD_NAME, WEIGHTS_NAME = "run.json", "model.safetensors"
 CHECKPOINT_NAME, METRICS_NAME = "checkpoint.safetensors", "metrics.jsonl"
 HEAD_POSE_MODEL = "head-pose"
+CLEAR_GAIN = 0.95
+"""Another constant than the mean can be a few percent better, and has learned nothing either."""
 _RESTORE = "Restore it from a copy, or train again into a new folder."
 
 
@@ -41,10 +44,16 @@ class Settings:
     head: str = "none"
     init: str = "none"
     """Like `head`: "none", "imagenet", or the start of a run's checksum."""
-    test_subject: str | None = None
+    test_subject: str | tuple[str, ...] | None = None
     training_samples: int = 0
     validation_samples: int = 0
     samples_checksum: str = ""
+
+    @property
+    def test_subjects(self) -> tuple[str, ...]:
+        return (
+            (self.test_subject,) if isinstance(self.test_subject, str) else self.test_subject or ()
+        )
 
     @property
     def task(self) -> Literal["gaze", "head-pose"]:
@@ -66,6 +75,28 @@ class Result:
     epoch: int
     """The last, or the best on the validation subjects."""
     validation_error_deg: float | None = None
+    training_error_deg: float | None = None
+    """Without validation, the error on a sample of the training data."""
+    baseline_error_deg: float | None = None
+    """The mean baseline's, on the same samples as the one or the other."""
+
+    @property
+    def failure(self) -> str | None:
+        """A sentence, if the model has not clearly beaten the mean baseline."""
+        if self.validation_error_deg is None:
+            return failure(self.training_error_deg, self.baseline_error_deg, "its training data")
+        return failure(self.validation_error_deg, self.baseline_error_deg, "the validation set")
+
+
+def failure(error_deg: float | None, baseline_deg: float | None, data: str) -> str | None:
+    """The warning that leads every report of a model that has not clearly beaten the baseline."""
+    if error_deg is None or baseline_deg is None or error_deg < CLEAR_GAIN * baseline_deg:
+        return None
+    verdict = "no better" if error_deg >= baseline_deg else "hardly better"
+    return (
+        f"FAILED: on {data}, the model does {verdict} than the mean baseline, which always "
+        f"predicts the mean label ({error_deg:.2f} deg against {baseline_deg:.2f})."
+    )
 
 
 @dataclass(frozen=True)
@@ -77,6 +108,8 @@ class Record:
     result: Result | None
     """None until the run is finished."""
     lineage: Lineage
+    overrides: tuple[str, ...] = ()
+    """The names of the options that were given, and so did not come from defaults."""
 
 
 @dataclass(frozen=True)
@@ -130,10 +163,18 @@ class Run:
     def save(self) -> None:
         write_atomically(self.folder / RECORD_NAME, seal(self.record, FORMAT_VERSION))
 
-    def finish(self, weights: Weights, epoch: int, validation_error_deg: float | None) -> "Run":
+    def copy_to(self, folder: Path) -> None:
+        """The weights and the record of a finished run."""
+        if folder.resolve() != self.folder.resolve():
+            folder.mkdir(exist_ok=True)
+            for name in (WEIGHTS_NAME, RECORD_NAME):
+                with atomic_path(folder / name) as partial:
+                    shutil.copyfile(self.folder / name, partial)
+
+    def finish(self, weights: Weights, epoch: int, *errors_deg: float | None) -> "Run":
         """Write the weights and then the result, which marks the run as finished."""
         checksum = save_tensors(self.folder / WEIGHTS_NAME, weights)
-        result = Result(checksum, epoch, validation_error_deg)
+        result = Result(checksum, epoch, *errors_deg)
         finished = Run(self.folder, replace(self.record, result=result))
         finished.save()
         return finished
@@ -142,9 +183,15 @@ class Run:
 RunLocation = str | Path | Run
 
 
-def new_run(folder: Path, settings: Settings, origins: dict[str, str], lineage: Lineage) -> Run:
+def new_run(
+    folder: Path,
+    settings: Settings,
+    origins: dict[str, str],
+    lineage: Lineage,
+    overrides: tuple[str, ...] = (),
+) -> Run:
     versions = {name: importlib.metadata.version(name) for name in ("gazekit", "torch", "numpy")}
-    return Run(folder, Record(settings, origins, versions, None, lineage))
+    return Run(folder, Record(settings, origins, versions, None, lineage, overrides))
 
 
 def open_run(folder: RunLocation) -> Run:
@@ -156,6 +203,12 @@ def open_run(folder: RunLocation) -> Run:
             "`gazekit train` or `gazekit pretrain-head`, or a fold of `crossval`: DIR/seed-0/p00."
         )
     return Run(path.parent, unseal(Record, path, FORMAT_VERSION, _RESTORE))
+
+
+def begun_run(folder: Path) -> Run | None:
+    """The run that `folder` holds, unless it stopped before there was anything to lose."""
+    run = open_run(folder) if (folder / RECORD_NAME).exists() else None
+    return run if run and (run.record.result or (folder / CHECKPOINT_NAME).exists()) else None
 
 
 def default_config(model: str) -> ModelConfig:

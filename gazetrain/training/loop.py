@@ -1,5 +1,6 @@
 """The one training loop. All that is random depends only on the seed and the step."""
 
+import math
 import signal
 import time
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from .ledger import Ledger
 from .recipes import Recipe
 from .step import Learner
 
+MAX_CHECKED_SAMPLES = 128
 LOOK_EVERY_S = 1.0
 """Reading the loss waits for the device, so it is read only this often."""
 
@@ -46,6 +48,7 @@ class Loop:
                 "than 2 faces. Raise --batch-size, which counts all ranks, or use fewer."
             )
         self._epoch_steps, self._steps = len(batches), len(batches) * self.recipe.epochs
+        self._baseline_deg: float | None = None
         self._unread_losses: list[torch.Tensor] = []
         self._looked_s = time.monotonic()
 
@@ -67,10 +70,20 @@ class Loop:
             while len(at.history) < self.recipe.epochs and self._train_epoch(interrupts):
                 self._end_epoch()
             # The last epoch has no checkpoint, so a signal must wait for this too.
-            if len(at.history) == self.recipe.epochs and self.ranks.is_first:
-                model = self.learner.reported
-                model.load_state_dict(self.ledger.best, strict=False)
-                run.finish(model.state_dict(), at.chosen.epoch, at.chosen.validation_error_deg)
+            if len(at.history) == self.recipe.epochs:
+                self._finish(run)
+
+    def _finish(self, run: Run) -> None:
+        model, chosen = self.learner.reported, self.ledger.at.chosen
+        model.load_state_dict(self.ledger.best, strict=False)
+        errors_deg: tuple[float | None, ...]
+        if len(self.validation):
+            errors_deg = chosen.validation_error_deg, None, self._baseline_deg
+        else:  # A model that fails on its own training data need not wait for a test.
+            sample = self.training[:: math.ceil(len(self.training) / MAX_CHECKED_SAMPLES)]
+            errors_deg = None, self._error_deg(sample, "Checking"), self._baseline_deg
+        if self.ranks.is_first:
+            run.finish(model.state_dict(), chosen.epoch, *errors_deg)
 
     def _train_epoch(self, interrupts: list[int]) -> bool:
         """Return whether the epoch is complete. If it is not, it is saved."""
@@ -125,13 +138,15 @@ class Loop:
         )
 
     def _validate(self) -> float:
+        return self._error_deg(self.validation, "Validating")
+
+    def _error_deg(self, positions: Positions, title: str) -> float:
         self.learner.agree_on_statistics()
         model = self.learner.reported.eval()
-        answers, labels = self.task.predict(
-            model, self.reader, self.validation, self.ranks, "Validating"
-        )
+        answers, labels = self.task.predict(model, self.reader, positions, self.ranks, title)
+        self._baseline_deg = float(self.task.error_deg(self.task.mean(labels), labels).mean())
         error_deg = float(self.task.error_deg(answers, labels).mean())
-        return self.ledger.require_finite("validation error", error_deg)
+        return self.ledger.require_finite("predictions", error_deg)
 
     def _batches(self, epoch: int) -> list[Positions]:
         return epoch_batches(self.training, self.recipe.batch_size, self.seed, epoch)

@@ -1,16 +1,16 @@
 """What the three training commands share: their options, and a TOML file for all the rest."""
 
-import tomllib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, TypedDict, TypeVar
 
 from gazedata.errors import UsageError, unknown_name
-from gazedata.inputs import read_text
+from gazedata.inputs import read_toml
 from gazedata.records import parse
 
 from ..hardware import Precision
+from ..runs.run import Run
 from .recipes import Recipe
 
 Record = TypeVar("Record")
@@ -60,17 +60,27 @@ class Choices:
     recipe: dict[str, Any]
     augmentation: dict[str, Any]
     model: dict[str, Any]
+    overrides: tuple[str, ...]
+    """The names of the given options that replace a default model, head branch or recipe."""
+
+    def continuing(self, earlier: Run | None) -> Run | None:
+        """The earlier run, if its settings may stand in for the defaults.
+
+        They may not once an option is dropped: that asks for another run than the one recorded.
+        """
+        return earlier if earlier and set(earlier.record.overrides) <= set(self.overrides) else None
 
     def adjust(self, recipe: Recipe) -> Recipe:
         augmentation = updated(recipe.augmentation, self.augmentation, "[augmentation] key")
         return updated(recipe, self.recipe | {"augmentation": augmentation}, "setting")
 
 
-def read_options(options: TrainingOptions) -> Choices:
+def read_options(options: TrainingOptions, **others: object) -> Choices:
+    """`others` are options that the caller handles itself."""
     _refuse_unknown(options, TrainingOptions.__annotations__, "option")
     given = {name: value for name, value in options.items() if value is not None}
     config = given.pop("config", {})
-    values = dict(config if isinstance(config, Mapping) else _read_toml(Path(str(config)))) | given
+    values = dict(config if isinstance(config, Mapping) else read_toml(Path(str(config)))) | given
     runtime_keys, recipe_keys = _names(Runtime), _names(Recipe)
     _refuse_unknown(values, ["recipe", "seed", "model", *recipe_keys, *runtime_keys], "setting")
 
@@ -79,7 +89,11 @@ def read_options(options: TrainingOptions) -> Choices:
         if not isinstance(table, Mapping):
             raise UsageError(f"In the config, {name} is a table: put its keys under [{name}].")
     recipe_name = values.get("recipe")
+    overrides = [name for name, value in others.items() if value is not None]
+    overrides += [name for name in ("recipe", *recipe_keys) if name in values]
+    overrides += [f"{name}.{key}" for name, table in tables.items() for key in table]
     return Choices(
+        overrides=tuple(overrides),
         recipe_name=None if recipe_name is None else str(recipe_name).lower(),
         seed=checked_seed(values.get("seed", 0)),
         runtime=updated(Runtime(), {k: values[k] for k in runtime_keys if k in values}, "setting"),
@@ -111,10 +125,3 @@ def _refuse_unknown(given: Mapping[str, Any], known: Any, what: str) -> None:
     for name in given:
         if name not in known:
             raise unknown_name(what, name, known)
-
-
-def _read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid TOML: {error}.") from None

@@ -9,6 +9,7 @@ from gazedata.errors import UsageError, counted, unknown_name
 from ..data.augment import Augmentation
 
 MAX_EPOCHS, MAX_BATCH = 100_000, 65_536
+MIN_STEPS, MAX_ADDED_EPOCHS = 1000, 100
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,11 @@ class Recipe:
         return (
             f"{counted(self.epochs, 'epoch')}, batch {self.batch_size}, learning rate {self.lr:g}"
         )
+
+    def epochs_for(self, samples: int) -> int:
+        """The recipe's epochs, or more if that many samples would give too few steps."""
+        wanted = math.ceil(MIN_STEPS / math.ceil(samples / self.batch_size))
+        return max(self.epochs, min(wanted, MAX_ADDED_EPOCHS))
 
     def lr_at(self, step: int, steps: int) -> float:
         """The learning rate of a step, counted from 0."""
@@ -120,9 +126,26 @@ def gaze_recipe(name: str, model: str, family: str) -> Recipe:
     by_family = next(recipes for start, recipes in _PUBLISHED.items() if model.startswith(start))
     paper = by_family.get(family, by_family[None])
     recipes = {"paper": paper, "strong": _strong(paper, by_family is _PUBLISHED[""])}
+    if model == "eye-band":
+        recipes["strong"] = _EYE_BAND
     if name not in recipes:
         raise unknown_name("recipe", name, recipes)
     return recipes[name]
+
+
+_REAL_FACES = Augmentation(mirror=True, shift=0.02, zoom=0.08, color=0.2, blur=0.5, light=0.3)
+"""The shift and the zoom exceed the face finder's scatter, so live crops look like the stored."""
+
+_EYE_BAND = Recipe(
+    epochs=12,
+    batch_size=16,
+    lr=3e-4,
+    weight_decay=0.01,
+    loss="own",
+    warmup=0.1,
+    decay="cosine",
+    augmentation=replace(_REAL_FACES, roll_deg=10),
+)
 
 
 def _strong(paper: Recipe, is_mobile_former: bool) -> Recipe:
@@ -132,5 +155,5 @@ def _strong(paper: Recipe, is_mobile_former: bool) -> Recipe:
         lr=10 * paper.lr if is_mobile_former else paper.lr,  # Measured only for that family.
         loss="angular",
         average=0.05,
-        augmentation=Augmentation(mirror=True, color=0.2),
+        augmentation=_REAL_FACES,
     )

@@ -1,6 +1,6 @@
 """Which model a run trains, and the weights that it starts from."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -8,20 +8,22 @@ from typing import Any, Literal
 import torch
 
 from gazedata.errors import GazekitError, UsageError, unknown_name
+from gazedata.shards.index import Shards
 
 from ..models import MODELS
 from ..models.base import Model, ModelConfig
 from ..models.head_pose import HeadPoseConfig
 from ..models.imagenet import imagenet_weights
-from ..models.l2cs import L2CSConfig
-from ..models.resnet import Trunk
+from ..models.resnet import ResNet
 from ..models.three_branch import ThreeBranchConfig
 from ..runs.lineage import Lineage
 from ..runs.run import HEAD_POSE_MODEL, RECORD_NAME, Run, RunLocation, open_run
 from ..runs.weights import below
 from .options import updated
 
-DEFAULT_MODEL, DEFAULT_HEAD_RUN = "three-branch", Path("runs/head")
+DEFAULT_HEAD_RUN = Path("runs/head")
+HEAD_COPY_NAME = "head-branch"
+"""Where a run or a cross-validation keeps the head-pose run that it began with."""
 IMAGENET = Lineage(
     licences=("ImageNet weights from timm: Apache-2.0; ImageNet itself is for research only",)
 )
@@ -43,16 +45,22 @@ class Start:
         lineages = (_lineage(origin) for origin in (self.init, self.head))
         return sum(lineages, Lineage())
 
+    def keep_head(self, folder: Path) -> None:
+        """Copy the head-pose run into `folder`, which then resumes whatever becomes of that run."""
+        if isinstance(self.head, Run):
+            self.head.copy_to(folder / HEAD_COPY_NAME)
+
     def build(self, size_px: int, seed: int) -> Model:
         torch.manual_seed(seed)
         model = self.config.build(size_px)
         if isinstance(self.init, Run):
             _load_all(model, self.init)
         trunk = getattr(model, "trunk", None)
-        if isinstance(trunk, Trunk) and isinstance(self.head, Run):
+        if isinstance(trunk, ResNet) and isinstance(self.head, Run):
             trunk.load_state_dict(below("trunk.", self.head.weights()))
-        elif isinstance(trunk, Trunk) and "imagenet" in (self.init, self.head):
-            trunk.load_state_dict(imagenet_weights(trunk.name))
+        elif isinstance(trunk, ResNet) and "imagenet" in (self.init, self.head):
+            weights = imagenet_weights(trunk.name)
+            trunk.load_state_dict({name: weights[name] for name in trunk.state_dict()})
         return model
 
 
@@ -86,8 +94,10 @@ def gaze_start(
     head: RunLocation | None,
     init: RunLocation | None,
     options: Mapping[str, Any],
-    family: str,
+    parts: Sequence[Shards],
+    recorded: ModelConfig | None = None,
 ) -> Start:
+    """Without `model`, `init` must be a run. `recorded` replaces the default options."""
     name = model and model.lower()
     if name is not None and name not in MODELS:
         raise unknown_name("model", name, MODELS)
@@ -99,13 +109,10 @@ def gaze_start(
     if isinstance(origin, Run):
         name, config = origin.settings.model, origin.settings.config
     else:
-        name = name or DEFAULT_MODEL
-        config = MODELS[name]
-        if isinstance(config, L2CSConfig):
-            origin = "imagenet"
-            if family == "mpiigaze":
-                config = replace(config, bins=28, bin_width_deg=3.0)
-    config = updated(config, options, "[model] key")
+        assert name is not None
+        config = MODELS[name].for_shards(parts)
+        origin = "imagenet" if config.starts_from_imagenet and init is None else "none"
+    config = updated(recorded or config, options, "[model] key")
 
     if not isinstance(config, ThreeBranchConfig) or config.head_trunk == "none":
         if head not in (None, "none"):

@@ -22,13 +22,22 @@ from ..data.splits import Split
 from ..hardware import choose_hardware, explaining_memory
 from ..models.base import Model
 from ..ranks import Ranks
-from ..runs.run import CHECKPOINT_NAME, RECORD_NAME, Run, Settings, new_run, open_run
+from ..runs.run import (
+    CHECKPOINT_NAME,
+    RECORD_NAME,
+    WEIGHTS_NAME,
+    Run,
+    Settings,
+    begun_run,
+    new_run,
+    open_run,
+)
 from ..tasks import TASKS
 from .ledger import Ledger
 from .loop import Loop
-from .options import Runtime
+from .options import Choices
 from .recipes import Recipe
-from .start import Start, identity, location
+from .start import HEAD_COPY_NAME, Start, identity, location
 from .step import Learner
 
 HOST_MEMORY_GIB, GPU_MEMORY_SHARE = 2.0, 0.4
@@ -44,21 +53,23 @@ class Trainer:
         start: Start,
         recipe_name: str,
         recipe: Recipe,
-        runtime: Runtime,
+        choices: Choices,
         ranks: Ranks,
         planned_runs: int = 1,
     ) -> None:
         self.start, self._recipe_name, self._recipe = start, recipe_name, recipe
+        runtime, self._overrides = choices.runtime, choices.overrides
         self._runtime, self._planned_runs = runtime, planned_runs
         self._hardware = choose_hardware(runtime.device, runtime.precision, ranks)
         self._corpus = Corpus(parts, parts[0].manifest.settings.framing)
         self._reader: Reader | None = None
         self._features: HeadFeatures | None = None
 
-    def settings(self, split: Split, seed: int, test_subject: str | None) -> Settings:
+    def settings(self, split: Split, seed: int) -> Settings:
         chosen = [self._corpus.positions(masks) for masks in (split.training, split.validation)]
         samples = [part.fingerprint for part in self._corpus.parts]
         samples += [hashlib.sha256(positions.tobytes()).hexdigest() for positions in chosen]
+        tested = split.test_subjects
         return Settings(
             model=self.start.model,
             model_options=asdict(self.start.config),
@@ -69,45 +80,56 @@ class Trainer:
             seed=seed,
             head=identity(self.start.head),
             init=identity(self.start.init),
-            test_subject=test_subject,
+            test_subject=tested[0] if len(tested) == 1 else tested or None,
             training_samples=len(chosen[0]),
             validation_samples=len(chosen[1]),
             samples_checksum=digest(samples)[:16],
         )
 
-    def fit(self, folder: Path, split: Split, seed: int, test_subject: str | None = None) -> Run:
-        """Train a run into `folder`, resume it there, or return it if it is finished."""
-        settings, ranks = self.settings(split, seed, test_subject), self._hardware.ranks
+    def fit(self, folder: Path, split: Split, seed: int, keep_head: bool = False) -> Run:
+        """Train a run into `folder`, resume it there, or return it if it is finished.
+
+        With `keep_head`, the folder holds a copy of the head-pose run for as long as it needs one.
+        """
+        settings, ranks = self.settings(split, seed), self._hardware.ranks
         with (
             claim_folder(folder, RECORD_NAME) if ranks.is_first else nullcontext(),
             explaining_memory("Lower --batch-size, or memory_gib in --config."),
             ranks.explaining_losses(),
         ):
-            run = _earlier_run(folder, settings)
+            if run := begun_run(folder):
+                require_same(folder, run.settings, settings)
             ranks.wait()
             if run is not None and run.record.result is not None:
                 note(f"{folder} is already finished.")
             else:
                 lineage = self.start.lineage + split.lineage()
-                self._train(run or new_run(folder, settings, self._origins(), lineage), split)
+                run = run or new_run(folder, settings, self._origins(), lineage, self._overrides)
+                self._train(run, split, keep_head)
             if ranks.is_first:
                 (folder / CHECKPOINT_NAME).unlink(missing_ok=True)
+                (folder / HEAD_COPY_NAME / WEIGHTS_NAME).unlink(missing_ok=True)
             ranks.wait()
         return open_run(folder)
 
-    def _train(self, run: Run, split: Split) -> None:
+    def _train(self, run: Run, split: Split, keep_head: bool) -> None:
         settings, task, ranks = run.settings, TASKS[run.settings.task], self._hardware.ranks
         model = self.start.build(settings.framing.size_px, settings.seed)
         self._announce(settings, split)
         fetch_shards(split.parts, list(map(np.logical_or, split.training, split.validation)))
         if ranks.is_first:
             run.save()
+            if keep_head:
+                self.start.keep_head(run.folder)
         ranks.wait()
         if not (run.folder / RECORD_NAME).exists():
             raise GazekitError(f"Rank {ranks.rank} cannot see {run.folder}. Use shared storage.")
 
         training, validation = map(self._corpus.positions, (split.training, split.validation))
-        reader = self._prepare_reader(model, task.label, np.concatenate([training, validation]))
+        needed = np.concatenate([training, validation])
+        if model.needs_eye_centers:
+            self._corpus.require_eye_centers(needed)
+        reader = self._prepare_reader(model, task.label, needed)
         learner = Learner(model, task, self._recipe, self._hardware)
         loop = Loop(
             learner,
@@ -140,6 +162,7 @@ class Trainer:
                 head_features=self._features,
                 threads=self._runtime.threads,
                 memory_bytes=self._memory_bytes(),
+                max_scan_batch=self._recipe.batch_size // self._hardware.ranks.size,
             )
         if self._features:
             self._features.prepare(needed)
@@ -181,16 +204,3 @@ class Trainer:
         note(f"Recipe {self._recipe_name}, with {self._recipe}, on {self._hardware}")
         for mismatch in self._corpus.mismatches():
             note(mismatch)
-
-
-def _earlier_run(folder: Path, settings: Settings) -> Run | None:
-    """The run that `folder` holds, unless it stopped before there was anything to lose."""
-    if not (folder / RECORD_NAME).exists():
-        return None
-    run = open_run(folder)
-    if run.record.result is None and not (folder / CHECKPOINT_NAME).exists():
-        return None
-    if run.settings.head != settings.head:  # The default changes with runs/head.
-        note(f"{folder} was begun with --head {run.record.origins.get('head', 'none')}.")
-    require_same(folder, run.settings, settings)
-    return run

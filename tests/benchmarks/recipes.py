@@ -64,7 +64,7 @@ def main():
                 front_facing = gazetrain.evaluate(run, other).scores.subsets[-1]
                 errors[variant].append([alike.mean_error_deg, front_facing.mean_error_deg])
                 print(f"seed {seed}, {variant}: {np.round(errors[variant][-1], 2)}", flush=True)
-    errors["a constant guess"] = [[alike.constant_error_deg, front_facing.constant_error_deg]]
+    errors["a mean baseline"] = [[alike.constant_error_deg, front_facing.constant_error_deg]]
     print(f"{'degrees':28}{'MPIIFaceGaze':>16}{'Gaze360':>16}")
     for variant, values in errors.items():
         columns = (f"{scores.mean():8.2f} +- {scores.std():.2f}" for scores in np.transpose(values))

@@ -98,12 +98,11 @@ def aimed_beside_the_target(shards, framing):
     return np.array(answers)
 
 
-@pytest.mark.parametrize("framing", [Framing(), Framing(gaze_labels="2014")])
-def test_the_error_on_the_screen_is_in_millimetres(people, mirrored, framing):
+def test_the_error_on_the_screen_is_in_millimetres(people, mirrored):
     for shards in (open_shards(people), mirrored):
-        answers = aimed_beside_the_target(shards, framing)
+        answers = aimed_beside_the_target(shards, shards.manifest.settings.framing)
         answers[0] *= -1
-        score = screen_score(shards, np.arange(len(shards)), answers, framing)
+        score = screen_score(shards, np.arange(len(shards)), answers)
         assert (score.samples, score.misses) == (len(shards) - 1, 1)
         assert score.mean_error_mm == pytest.approx(500 * 597.7 / 1920, abs=0.01)
 
@@ -135,7 +134,7 @@ def test_a_download_may_lack_its_screens(people, tmp_path):
     assert "p01/Calibration/screenSize.mat" in result.stderr and "p00" not in result.stderr
     shards = open_shards(tmp_path / "out")
     answers = aimed_beside_the_target(shards, Framing())
-    assert screen_score(shards, np.arange(48), answers, Framing()).samples == 24
+    assert screen_score(shards, np.arange(48), answers).samples == 24
 
 
 def test_calibrate_mends_a_biased_network_on_other_pictures(finder, people, tmp_path):

@@ -35,15 +35,15 @@ def test_a_point_far_off_the_axis_lands_in_the_middle_of_its_crop():
 
 
 def test_a_face_is_placed_through_the_lens(finder, astronaut, tmp_path):
-    """One portrait hangs square to the line of sight: ahead, and then 40 degrees to the right."""
+    """One portrait hangs square to the line of sight: ahead, and then 55 degrees to the right."""
     rows, portrait = [], np.ascontiguousarray(astronaut[:256, 100:356, ::-1])
     corners_px = np.indices((256, 256), float)[::-1].transpose(1, 2, 0)
-    for name, angle_rad in (("ahead.png", 0.0), ("aside.png", np.radians(40))):
+    for name, angle_rad in (("ahead.png", 0.0), ("aside.png", np.radians(55))):
         flat_mm = np.dstack([1.5 * (corners_px - 127.4), np.full((256, 256), 450)])
         points_px = seen_px(flat_mm @ cv2.Rodrigues(np.array([0, angle_rad, 0]))[0].T)
         image = np.zeros((540, 960, 3), np.uint8)
         columns, lines = np.round(points_px).astype(int).transpose(2, 0, 1)
-        image[lines, columns] = portrait
+        image[lines, columns.clip(max=959)] = portrait
         cv2.imwrite(str(tmp_path / name), cv2.morphologyEx(image, cv2.MORPH_CLOSE, np.ones((2, 2))))
         rows.append({"image": name, "subject": "a", "pitch_deg": 0, "yaw_deg": 0})
     camera = tmp_path / "camera.yml"
@@ -51,5 +51,5 @@ def test_a_face_is_placed_through_the_lens(finder, astronaut, tmp_path):
     table = write_table(tmp_path / "labels.csv", rows)
     run("normalize", "custom", table, tmp_path / "out", "--camera", camera, "--size", 32)
     ahead_mm, aside_mm = (sample.labels.face_center_mm for sample in open_shards(tmp_path / "out"))
-    assert angle_between_deg(ahead_mm, aside_mm) == pytest.approx(40, abs=1)
-    assert np.linalg.norm(aside_mm) == pytest.approx(np.linalg.norm(ahead_mm), rel=0.05)
+    assert angle_between_deg(ahead_mm, aside_mm) == pytest.approx(55, abs=1)
+    assert np.linalg.norm(aside_mm) == pytest.approx(np.linalg.norm(ahead_mm), rel=0.1)

@@ -4,14 +4,14 @@ from torch.testing import assert_close
 
 from gazedata.errors import GazekitError
 from gazetrain.models import MODELS
-from gazetrain.models.dilated_net import cut_eyes
+from gazetrain.models.eyes import crop_eyes
 
 
 def test_eye_patches_cover_60_by_40_px_about_each_centre():
     y, x = torch.meshgrid(torch.arange(224.0), torch.arange(224.0), indexing="ij")
     faces = torch.stack([torch.stack([x, y, torch.full_like(x, index)]) for index in range(2)])
     centers_px = torch.tensor([[[60.0, 80.0], [160.5, 84.0]], [[70.0, 90.0], [150.0, 70.25]]])
-    eyes = cut_eyes(faces, centers_px)  # each pixel says where it came from
+    eyes = crop_eyes(faces, centers_px, (64, 96), 60 / 224)  # each pixel says where it came from
     assert eyes.shape == (4, 3, 64, 96)
     assert_close(eyes[:, :2].mean((2, 3)), centers_px.flatten(0, 1))
     assert_close(eyes[:, 2].mean((1, 2)), torch.tensor([0.0, 0.0, 1.0, 1.0]))

@@ -1,14 +1,18 @@
+import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 import gazetrain
 from gazedata import GazekitError, Shards, normalize_dataset, open_shards
-from gazetrain.data.splits import split_subjects
+from gazetrain.data.splits import Splitter
 from gazetrain.models.foreign import Checkpoint
 from gazetrain.runs.lineage import Lineage
-from support.rendered import TINY, rendered_shards
+from support.commands import run
+from support.predictors import write_table
+from support.rendered import TINY, TINY_FLAGS, relabelled, rendered_shards
 
 HEAD = {"trunk": "resnet18", "init": "none", "epochs": 1}
 
@@ -40,7 +44,7 @@ def test_an_official_test_split_is_never_read_to_choose_the_epoch(recordings, tm
 
 def test_a_split_that_leaves_nobody_to_train_on_is_refused(people):
     with pytest.raises(GazekitError, match="fewer than 2 samples are left"):
-        split_subjects([open_shards(f"{people}/p01*")], "gaze", Lineage(), test_subject="p01")
+        Splitter([open_shards(f"{people}/p01*")], "gaze", Lineage()).split(["p01"])
 
 
 def test_a_shard_cannot_count_twice(people, tmp_path):
@@ -50,7 +54,7 @@ def test_a_shard_cannot_count_twice(people, tmp_path):
 
 def test_a_tenth_of_the_subjects_validate_and_no_photo_is_parted(tmp_path):
     shards = open_shards(rendered_shards(tmp_path, "300wlp", subjects=20, frames=4))
-    split = split_subjects([shards], "head_rotation", Lineage())
+    split = Splitter([shards], "head_rotation", Lineage()).split()
     training, validation = (
         {
             sample.source.split("/")[1].rpartition("_")[0]
@@ -109,7 +113,7 @@ def test_an_unnamed_custom_dataset_may_show_the_people_of_a_named_one(people, st
         return shards
 
     lab, unnamed = as_family(people, "custom/lab"), as_family(strangers, "custom")
-    split = split_subjects([lab, unnamed], "gaze", Lineage())
+    split = Splitter([lab, unnamed], "gaze", Lineage()).split()
     training, validation = (
         {*lab.subjects(masks[0]), *unnamed.subjects(masks[1])}
         for masks in (split.training, split.validation)
@@ -117,9 +121,9 @@ def test_an_unnamed_custom_dataset_may_show_the_people_of_a_named_one(people, st
     assert validation
     assert not training & validation
     with pytest.raises(GazekitError, match="also trained on"):
-        split_subjects([lab], "gaze", Lineage(), validation_parts=[unnamed])
+        Splitter([lab], "gaze", Lineage(), [unnamed]).split()
     field = as_family(strangers, "custom/field")
-    assert split_subjects([lab], "gaze", Lineage(), validation_parts=[field]).validation[1].all()
+    assert Splitter([lab], "gaze", Lineage(), [field]).split().validation[1].all()
 
 
 def test_training_on_everyone_still_spares_the_official_test_split(recordings, tmp_path):
@@ -157,3 +161,52 @@ def test_imported_weights_are_unknown_until_their_data_is_named(people, tmp_path
     assert named.record.lineage.seen(open_shards(tmp_path / "as-if-real")) == {"p00", "p02", "p03"}
     assert not named.record.lineage.seen(open_shards(people))
     assert "CC BY-NC-SA" in open_shards(tmp_path / "as-if-real").manifest.dataset.licence
+
+
+@pytest.mark.parametrize("subject", ["Anna", ["anna", "BO"]])
+def test_every_test_subject_is_left_out_whatever_the_letter_case(people, tmp_path, subject):
+    shards = relabelled(people, tmp_path / "shards", ["Anna", "Bo", "Cy", "Di"])
+    flags = [f"--test-subject={name}" for name in np.atleast_1d(subject)]
+    run("train", "--shards", shards, "--out", tmp_path / "run", *flags, *TINY_FLAGS)
+    scored = [score.name for score in gazetrain.evaluate(tmp_path / "run", shards).scores.subjects]
+    assert scored == ["anna", "bo"][: len(flags)]
+
+
+def test_training_images_are_recognized_under_other_names_and_sources(people, tmp_path):
+    trained = gazetrain.train(people, tmp_path / "run", test_subject="p01", **TINY)
+    renamed = relabelled(people, tmp_path / "renamed", ["w", "x", "y", "z"])
+    scores = gazetrain.evaluate(trained, renamed).scores
+    assert ([s.name for s in scores.subjects], scores.left_out_subjects) == (["x"], ("w", "y", "z"))
+    with pytest.raises(GazekitError, match="y cannot be a test subject"):
+        gazetrain.train(renamed, tmp_path / "no", init=trained, test_subject="y")
+    with pytest.raises(GazekitError, match="also trained on"):
+        gazetrain.train(people, tmp_path / "no", val_shards=renamed, **TINY)
+    both = gazetrain.train([people, renamed], tmp_path / "both", test_subject="x", **TINY)
+    seen = [exposure.subjects for exposure in both.record.lineage.exposures]
+    assert seen == [("p00", "p02", "p03"), ("w", "y", "z")]
+
+
+def test_raw_files_are_recognized_when_another_source_crops_them_differently(
+    people, tmp_path, finder
+):
+    images = [people.parent / f"raw/p0{n}/day01/0001.jpg" for n in range(3)]
+    rows = [
+        {"image": path, "subject": n, "pitch_deg": 0, "yaw_deg": n} for n, path in enumerate(images)
+    ]
+    normalize_dataset("custom", write_table(tmp_path / "t.csv", rows), tmp_path / "s", size_px=64)
+    trained = gazetrain.train(people, tmp_path / "run", test_subject="p01", **TINY)
+    assert trained.record.lineage.seen(open_shards(tmp_path / "s")) == {"0", "2"}
+
+
+def test_subjects_who_share_one_image_or_differ_by_zeros_are_one_person(people, tmp_path):
+    relabelled(people, tmp_path / "shards", ["007", "7", "c", "d"])
+    with (tmp_path / "shards-raw/labels.csv").open("a") as table:
+        shutil.copy(tmp_path / "shards-raw/47.jpg", tmp_path / "shards-raw/copy.jpg")
+        table.write("copy.jpg,c,0,0,yes\n")
+    normalize_dataset("custom", table.name, tmp_path / "shards", size_px=32, workers=1)
+    shards = open_shards(tmp_path / "shards")
+    splitter = Splitter([shards], "gaze", Lineage())
+    for tester, others in (("7", ["c", "d"]), ("c", ["007", "7"])):
+        assert shards.subjects(splitter.split([tester], validate=False).training[0]) == others
+    split = splitter.split()
+    assert shards.subjects(split.validation[0]) in (["c", "d"], ["007", "7"])

@@ -14,7 +14,7 @@ from gazedata.shards.manifest import Dataset
 
 from ...runs.folds import PLAN_NAME, open_crossval
 from ...runs.run import RECORD_NAME, Run, open_run
-from ..scores import Evaluation, Predictions, saved_evaluations
+from ..scores import Evaluation, Predictions, current_evaluations, saved_evaluations
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ def _entries_in(path: Path) -> list[Entry]:
         )
     run = open_run(path)
     _ = run.result  # Refuses an unfinished run.
-    if evaluations := saved_evaluations(run):
+    if evaluations := current_evaluations(run):
         return [_entry((path,), [evaluation], None) for evaluation in evaluations]
     raise GazekitError(
         f"{path} has not been evaluated. First run: "
@@ -130,7 +130,7 @@ def fold_evaluation(run: Run, shards_checksum: str) -> Evaluation | None:
         evaluation
         for evaluation in saved_evaluations(run)
         if evaluation.scores.shards_checksum == shards_checksum
-        and [score.name for score in evaluation.scores.subjects] == [run.settings.test_subject]
+        and tuple(score.name for score in evaluation.scores.subjects) == run.settings.test_subjects
     )
     return next(own, None)
 
@@ -147,7 +147,8 @@ def _entry(
     folders: tuple[Path, ...], evaluations: Sequence[Evaluation], folds: int | None
 ) -> Entry:
     parts = [evaluation.predictions() for evaluation in evaluations]
-    predictions = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    columns = [name for name in parts[0] if all(name in part for part in parts)]
+    predictions = {name: np.concatenate([part[name] for part in parts]) for name in columns}
     keys, rows = np.unique(predictions["key"], return_index=True)
     sha256 = hashlib.sha256("\n".join(keys).encode())
     for name in ("true_pitch_deg", "true_yaw_deg"):
@@ -161,7 +162,9 @@ def _entry(
         dataset=scores.dataset,
         preset=scores.shard_settings.preset,
         evaluation_lists=scores.shard_settings.evaluation_lists,
-        gaze_labels=settings.framing.gaze_labels if has_conventions else None,
+        gaze_labels=(scores.gaze_labels or settings.framing.gaze_labels)
+        if has_conventions
+        else None,
         split=scores.split if len(splits) == 1 else None,
         role=scores.role,
         folds=folds,

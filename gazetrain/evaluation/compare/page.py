@@ -43,8 +43,9 @@ def comparison_page(benchmarks: Sequence[Benchmark], groups: Sequence[Sequence[E
 def _sections(benchmark: Benchmark, entries: Sequence[Entry], find: ShardFinder) -> list[Section]:
     named = list(zip(benchmark.results, entries, strict=True))
     errors = [*tables.errors(benchmark), *tables.subsets(benchmark), *_published(benchmark)]
+    headline = Facts(_headline(benchmark), headline=True)
     return [
-        Section("", [Facts(_headline(benchmark), headline=True), *map(Note, benchmark.notes)]),
+        Section("", [*map(Note, benchmark.failures), headline, *map(Note, benchmark.notes)]),
         Section("Errors", errors),
         Section("Differences", [*tables.head_ablation(benchmark), *tables.differences(benchmark)]),
         Section("Subjects", [*charts.by_subject(benchmark), *tables.subjects(benchmark)]),
@@ -62,7 +63,7 @@ def _headline(benchmark: Benchmark) -> dict[str, object]:
     label = f"Lowest: {best.name}" if len(benchmark.results) > 1 else f"Mean {protocol.role} error"
     return {
         label: f"{best.mean_error_deg:.2f}°",
-        "Constant guess": f"{best.constant_error_deg:.2f}°",
+        "Mean baseline": f"{best.constant_error_deg:.2f}°",
         "Subjects": protocol.subjects,
         "Samples": protocol.samples,
     }
@@ -119,7 +120,7 @@ def _protocol_facts(benchmark: Benchmark) -> dict[str, object]:
         "Scoring": scoring,
         "Intervals": f"Percentiles of {RESAMPLES:,} seeded resamplings of the subjects, after "
         "averaging each subject's seeds. They show the luck of who was scored, not of training.",
-        "Constant guess": f"Always the mean of the scored labels{scope}.",
+        "Mean baseline": f"Always the mean of the scored labels{scope}.",
         "Terms": terms,
     }
 

@@ -12,6 +12,7 @@ import numpy as np
 from gazedata.geometry import FloatArray
 
 from ...models.cost import Cost, model_cost
+from ...runs.run import failure
 from ..scores import Score
 from .bootstrap import Interval, bootstrap_interval
 from .entries import Entry, Protocol
@@ -41,6 +42,8 @@ class Result:
     cost: Cost
     subjects: tuple[Score, ...]
     subsets: tuple[Score, ...]
+    failure: str | None
+    """A sentence, if the model has not clearly beaten the mean baseline."""
 
     @property
     def has_head_trunk(self) -> bool:
@@ -69,6 +72,10 @@ class Benchmark:
     results: tuple[Result, ...]
     differences: tuple[Difference, ...]
     published: tuple[Published, ...]
+
+    @property
+    def failures(self) -> list[str]:
+        return [f"{result.name}: {result.failure}" for result in self.results if result.failure]
 
 
 @dataclass(frozen=True)
@@ -106,12 +113,15 @@ def _result(entry: Entry, name: str) -> Result:
         if len(own) == len(subjects):
             seed_errors_deg[seed] = fmean(_errors_deg(own), _weights(entry, own))
     maes_deg = [each.mae_deg for each in scores if each.mae_deg is not None]
+    error_deg = fmean(_errors_deg(subjects), weights)
+    baseline_deg = fmean([score.constant_error_deg for score in subjects], weights)
     return Result(
+        failure=failure(error_deg, baseline_deg, str(entry.protocol.dataset)),
         name=name,
         folders=tuple(map(str, entry.folders)),
-        mean_error_deg=fmean(_errors_deg(subjects), weights),
+        mean_error_deg=error_deg,
         interval_deg=bootstrap_interval(_errors_deg(subjects), weights),
-        constant_error_deg=fmean([score.constant_error_deg for score in subjects], weights),
+        constant_error_deg=baseline_deg,
         mae_deg=fmean(maes_deg) if maes_deg else None,
         seeds=tuple(entry.seeds),
         seed_errors_deg=seed_errors_deg,
@@ -173,6 +183,9 @@ def _notes(entries: Sequence[Entry], results: Sequence[Result]) -> tuple[str, ..
     names_by_note = defaultdict(list)
     for entry, result in zip(entries, results, strict=True):
         own = [text for evaluation in entry.evaluations for text in evaluation.scores.notes]
+        first = entry.evaluations[0]
+        if first.present_checksum() not in (None, first.scores.shards_checksum):
+            own.append(f"This score is out of date: {first.scores.shards} has changed since.")
         if result.finished_runs < result.planned_runs:
             own.append(
                 f"The cross-validation is incomplete: {result.finished_runs} of "

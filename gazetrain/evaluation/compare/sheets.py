@@ -15,6 +15,7 @@ def _results(benchmarks: Sequence[Benchmark]) -> Sheet:
     plain += ["finished_runs", "planned_runs", "size_px"]
     costs = list(vars(benchmarks[0].results[0].cost))
     header = [*_BENCHMARK, "name", "subjects", "samples", "seeds", *plain, *_INTERVAL, *costs]
+    header.append("failure")
     return header, [
         [
             *_named(b),
@@ -22,6 +23,7 @@ def _results(benchmarks: Sequence[Benchmark]) -> Sheet:
             *(getattr(result, name) for name in plain),
             *(result.interval_deg or _NO_INTERVAL),
             *vars(result.cost).values(),
+            result.failure,
         ]
         for b in benchmarks
         for result in b.results

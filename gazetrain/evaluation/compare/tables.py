@@ -24,6 +24,7 @@ def errors(benchmark: Benchmark) -> list[Table]:
     rows = [
         {
             "Model": result.name,
+            "Against the baseline": result.failure and "FAILED",
             "Error": result.mean_error_deg,
             "95% interval": _span(result.interval_deg),
             "Euler MAE": result.mae_deg,
@@ -33,7 +34,7 @@ def errors(benchmark: Benchmark) -> list[Table]:
         }
         for result in benchmark.results
     ]
-    constant = {"Model": "constant guess", "Error": benchmark.results[0].constant_error_deg}
+    constant = {"Model": "mean baseline", "Error": benchmark.results[0].constant_error_deg}
     kind = "angular" if protocol.task == "gaze" else "geodesic"
     caption = (
         f"The {kind} {protocol.role} error in degrees: the mean of the "
