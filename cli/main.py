@@ -40,7 +40,7 @@ class Gazekit(click.Group):
         except click.ClickException as error:
             from gazedata.errors import printable_message
 
-            error.message = printable_message(error.message)
+            error.message = printable_message(error.message)  # type: ignore[misc]
             raise
 
 

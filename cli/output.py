@@ -28,6 +28,9 @@ class PrintableOutput(io.TextIOBase):
         self._stream.flush()
         return len(text)
 
+    def fileno(self) -> int:
+        return self._stream.fileno()
+
     def isatty(self) -> bool:
         return self._stream.isatty()
 

@@ -94,7 +94,7 @@ def write_users_files(folder):
     camera.write("camera_matrix", shots[0].scene.camera.matrix)
     camera.write("distortion_coefficients", torch.zeros(1, 5).numpy())
     camera.release()
-    (screen,) = (b for _, name, b in BLOCK.findall(text_of("predicting.md")) if name)
+    (screen,) = (b for _, name, b in BLOCK.findall(text_of("camera-and-screen.md")) if name)
     (folder / "screen.toml").write_text(screen)
 
 
