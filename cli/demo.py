@@ -12,7 +12,7 @@ ON_REAL_DATA = """
 Next, on real downloads (docs/datasets.md says where to get them):
   gazekit normalize 300wlp 300W_LP/ shards/300wlp
   gazekit normalize mpiifacegaze MPIIFaceGaze/ shards/mpii
-  gazekit pretrain-head --shards shards/300wlp
+  gazekit pretrain-head
   gazekit train --shards shards/mpii --test-subject p00
   gazekit evaluate runs/gaze --shards shards/mpii"""
 

@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import settings
 
+import support.commands  # noqa: F401  It restores SIGINT, which a background job ignores.
 from gazedata import GazekitError
 from gazedata.landmarks import open_finder
 from support.rendered import rendered_shards

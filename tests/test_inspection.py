@@ -197,3 +197,12 @@ def test_rendered_shards_say_so_without_torch_or_pyplot(tmp_path):
     text = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
     assert "rendered Gaze360 (seed 5)" in text
     assert "say nothing about real accuracy" in (tmp_path / "page.html").read_text()
+
+
+def test_the_report_replaces_only_an_earlier_report(people, tmp_path):
+    for _ in range(2):
+        inspect_shards(people, report=tmp_path / "report.html")
+    (tmp_path / "mine.html").write_text("<p>My notes</p>")
+    with pytest.raises(UsageError, match="is not replaced"):
+        inspect_shards(people, report=tmp_path / "mine.html")
+    assert (tmp_path / "mine.html").read_text() == "<p>My notes</p>"

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ..errors import UsageError
+from ..ownership import INSPECTION_REPORT, require_replaceable
 from ..shards.index import fetch_shards, open_shards
 from .angles import measure_angles
 from .summary import Inspection, summarize
@@ -16,9 +17,10 @@ def inspect_shards(location: str | Path, *, report: str | Path | None = None) ->
     `report` names an HTML file to write as well, with faces and maps of the labels. A shard that
     differs from the manifest raises `GazekitError`. No image is decoded.
     """
-    # This also keeps a slip of the hand from writing over a shard or the manifest.
     if report is not None and Path(report).suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"The report is a web page: end its name in .html, unlike {report}.")
+    if report is not None:
+        require_replaceable(Path(report), INSPECTION_REPORT)
     shards = open_shards(location, verify=True)
     fetch_shards([shards])
     angles = measure_angles(shards)

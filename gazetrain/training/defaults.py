@@ -4,7 +4,6 @@ A run that has begun keeps those that it recorded, whatever the defaults have be
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from gazedata.errors import GazekitError
@@ -53,11 +52,10 @@ def gaze_recipe_for(
     name = name or ("strong" if start.model == CUSTOM_DATA_MODEL else "paper")
     recipe = choices.adjust(gaze_recipe(name, start.model, parts[0].manifest.dataset.family))
     follows_paper = name == "paper" and (choices.recipe_name or not _is_custom(parts))
-    epochs = recipe.epochs_for(samples)
-    if follows_paper or "epochs" in choices.recipe or epochs == recipe.epochs:
-        return name, recipe
-    note(f"{samples:,} faces are few, so training takes {epochs} epochs, not {recipe.epochs}.")
-    return name, replace(recipe, epochs=epochs)
+    adapted = recipe if follows_paper else recipe.for_samples(samples, fixed=choices.recipe)
+    if adapted != recipe:
+        note(f"{samples:,} faces are few, so the recipe is adapted to give more steps.")
+    return name, adapted
 
 
 def _is_custom(parts: Sequence[Shards]) -> bool:

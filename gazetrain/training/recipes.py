@@ -1,15 +1,16 @@
 """How to train: the papers' recipes, and our own."""
 
 import math
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, Self
 
 from gazedata.errors import UsageError, counted, unknown_name
 
 from ..data.augment import Augmentation
 
 MAX_EPOCHS, MAX_BATCH = 100_000, 65_536
-MIN_STEPS, MAX_ADDED_EPOCHS = 1000, 100
+MIN_STEPS, MIN_BATCH, MAX_ADDED_EPOCHS = 1000, 16, 100
 
 
 @dataclass(frozen=True)
@@ -51,10 +52,19 @@ class Recipe:
             f"{counted(self.epochs, 'epoch')}, batch {self.batch_size}, learning rate {self.lr:g}"
         )
 
-    def epochs_for(self, samples: int) -> int:
-        """The recipe's epochs, or more if that many samples would give too few steps."""
-        wanted = math.ceil(MIN_STEPS / math.ceil(samples / self.batch_size))
-        return max(self.epochs, min(wanted, MAX_ADDED_EPOCHS))
+    def for_samples(self, samples: int, fixed: Container[str] = ()) -> Self:
+        """With enough steps for a small set: by smaller batches first, then by more epochs."""
+        batch_size, epochs = self.batch_size, self.epochs
+        while (
+            "batch_size" not in fixed
+            and batch_size >= 2 * MIN_BATCH
+            and samples * epochs < MIN_STEPS * batch_size
+        ):
+            batch_size //= 2
+        if "epochs" not in fixed:
+            needed = math.ceil(MIN_STEPS / math.ceil(samples / batch_size))
+            epochs = max(epochs, min(needed, MAX_ADDED_EPOCHS))
+        return replace(self, batch_size=batch_size, epochs=epochs)
 
     def lr_at(self, step: int, steps: int) -> float:
         """The learning rate of a step, counted from 0."""
@@ -149,11 +159,12 @@ _EYE_BAND = Recipe(
 
 
 def _strong(paper: Recipe, is_mobile_former: bool) -> Recipe:
-    """The paper's steps and schedule, put to better use."""
+    """The paper's steps, put to better use."""
     return replace(
         paper,
         lr=10 * paper.lr if is_mobile_former else paper.lr,  # Measured only for that family.
         loss="angular",
+        decay="cosine",
         average=0.05,
         augmentation=_REAL_FACES,
     )

@@ -32,6 +32,9 @@ def faces():
     torch.manual_seed(0)
     blocks = torch.randint(256, (3, 2, 2, 3), dtype=torch.uint8)
     images = blocks.repeat_interleave(SIDE_PX // 2, 1).repeat_interleave(SIDE_PX // 2, 2)
+    for number, image in enumerate(images):  # An iris in another place on each face.
+        image[19:24, 11 + 4 * number : 16 + 4 * number] = 0
+        image[19:24, 41 + 4 * number : 46 + 4 * number] = 0
     return Faces(images, SIDE_PX * torch.tensor([[0.3, 0.4], [0.7, 0.4]]).repeat(3, 1, 1))
 
 

@@ -18,7 +18,7 @@ def test_predictions_are_converted_and_a_benchmarks_labels_never_change(people, 
     trained = untrained_run(tmp_path / "2018", "gazetr-conv", 32)
     found, samples = gazetrain.evaluate(trained, scaled).predictions(), list(open_shards(scaled))
 
-    x, y, z = np.transpose([sample.labels.gaze for sample in samples])
+    x, _, z = np.transpose([sample.labels.gaze for sample in samples])
     np.testing.assert_allclose(found["true_yaw_deg"], np.degrees(np.arctan2(-x, -z)), atol=1e-3)
     with torch.no_grad():
         x, _, z = trained.load_model()(torch.tensor(np.stack([s.image for s in samples]))).numpy().T

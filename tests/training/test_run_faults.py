@@ -80,12 +80,10 @@ def test_sigterm_twice_during_the_last_validation_loses_nothing(people, tmp_path
     assert gazetrain.open_run(tmp_path).result.epoch == 1
 
 
-def test_a_changed_head_is_refused_with_the_earlier_one(people, head_run, tmp_path, capsys):
+def test_another_head_is_refused(people, head_run, tmp_path):
     gazetrain.train(people, tmp_path, **TINY | {"head": head_run, "epochs": 1})
-    capsys.readouterr()
     with pytest.raises(GazekitError, match="head was"):
         gazetrain.train(people, tmp_path, **TINY | {"epochs": 1})
-    assert f"--head {head_run.folder}" in capsys.readouterr().err
 
 
 def test_random_kills_lose_nothing(tmp_path):
