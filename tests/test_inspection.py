@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from matplotlib.figure import Figure
 from scipy.spatial.transform import Rotation
 
-from gazedata import Framing, Sample, inspect_shards, normalize_dataset, open_shards
+from gazedata import Framing, Sample, UsageError, inspect_shards, normalize_dataset, open_shards
 from gazedata.images import encode_jpeg
 from gazedata.inspection import angles
 from gazedata.inspection.maps import direction_maps
