@@ -86,7 +86,7 @@ def compare(runs: tuple[Path, ...], out: Path) -> None:
 
 
 def print_comparison(comparison: "Comparison") -> None:
-    from gazedata.errors import counted
+    from gazedata.common.errors import counted
     from gazetrain.evaluation.compare import FILE_NAMES, tables
     from gazetrain.evaluation.compare.page import APART
 

@@ -27,7 +27,7 @@ def synth(dataset: str, folder: Path, **options: Any) -> None:
 
     With them you can try gazekit without a download. DATASET is mpiifacegaze, gaze360 or 300wlp.
     """
-    from gazedata.errors import counted
+    from gazedata.common.errors import counted
     from gazedata.synthetic import synthesize
 
     synthesize(dataset, folder, **options)
@@ -79,7 +79,7 @@ def normalize(dataset: str, raw: Path, out: Path, **options: Any) -> None:
     removes no sample without --prune.
     """
     from gazedata import normalize_dataset
-    from gazedata.errors import counted
+    from gazedata.common.errors import counted
 
     summary = normalize_dataset(dataset, raw, out, **options)
     manifest = summary.manifest

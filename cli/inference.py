@@ -62,7 +62,7 @@ def predict(
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
     import gazetrain
-    from gazedata.errors import counted
+    from gazedata.common.errors import counted
     from gazedata.progress import note
     from gazetrain.inference.media import is_camera
 
@@ -136,7 +136,7 @@ def export(run: Path, file: Path) -> None:
 
 def _load(model: Path, outputs: list[Path | None], options: dict[str, Any]) -> "Predictor":
     import gazetrain
-    from gazedata.files import require_apart
+    from gazedata.common.files import require_apart
     from gazedata.progress import note
 
     read = [model, *model.glob("*"), *(v for v in options.values() if isinstance(v, Path))]

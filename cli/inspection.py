@@ -25,9 +25,9 @@ def inspect(shards: str, as_json: bool, report: Path | None) -> None:
     SHARDS is a folder that `normalize` wrote, or tar files in it by glob or brace pattern.
     It may be an https:// or s3:// URL.
     """
+    from gazedata.common.serialization import to_json
     from gazedata.inspection import inspect_shards
     from gazedata.inspection.tables import count_tables, facts, range_table
-    from gazedata.records import to_json
     from gazedata.shards.urls import parse_location
 
     found = inspect_shards(shards, report=report)

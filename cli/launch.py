@@ -26,7 +26,7 @@ def _launch(devices: int) -> NoReturn:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher import LaunchConfig, elastic_launch
 
-    from gazetrain.training.interrupts import STOP_SIGNALS
+    from gazedata.common.signals import STOP_SIGNALS
 
     os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // devices, 1)))
     if interface := LOOPBACK_INTERFACES.get(sys.platform):

@@ -38,7 +38,7 @@ class Gazekit(click.Group):
                 click.echo(f"\nStopped. Run the same command again {outcome}.", err=True)
             sys.exit(stop.code if isinstance(stop, Stopped) else 128 + signal.SIGINT)
         except click.ClickException as error:
-            from gazedata.errors import printable_message
+            from gazedata.common.errors import printable_message
 
             error.message = printable_message(error.message)  # type: ignore[misc]
             raise
@@ -54,7 +54,7 @@ def _as_click_errors() -> Iterator[None]:
         place = f"{error.filename}: " if error.filename else ""
         raise click.ClickException(f"{place}{error.strerror or error}.") from error
     except Exception as error:
-        from gazedata.errors import GazekitError, UsageError
+        from gazedata.common.errors import GazekitError, UsageError
 
         if not isinstance(error, GazekitError):
             raise
@@ -90,7 +90,7 @@ def _after_success(*results: object, **options: object) -> None:
 def main() -> None:
     _on_termination(_stop)
     if os.environ.get("RANK", "0") != "0" and "LOCAL_RANK" in os.environ:
-        from gazedata.progress import console  # Under torchrun, only the first rank speaks.
+        from gazedata.progress import console
 
         console.quiet, sys.stdout = True, io.StringIO()
     try:

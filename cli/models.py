@@ -14,7 +14,7 @@ from .output import example, print_next, print_table
 @json_option
 def models(size_px: int, as_json: bool) -> None:
     """List the gaze models. Each has its parameters, and its multiply-adds for one face."""
-    from gazedata.records import to_json
+    from gazedata.common.serialization import to_json
     from gazetrain.models import MODELS
     from gazetrain.models.cost import model_cost
 

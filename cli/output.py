@@ -20,7 +20,7 @@ class PrintableOutput(io.TextIOBase):
     def write(self, text: str) -> int:
         lines = text.split("\n")
         if not all(map(str.isprintable, lines)):
-            from gazedata.errors import printable  # Loads numpy, which --help must not.
+            from gazedata.common.errors import printable
 
             lines = list(map(printable, lines))
         encoding = self._stream.encoding or "utf-8"
@@ -42,7 +42,7 @@ def example(*commands: str) -> str:
 
 def print_table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
     """Text to the left and numbers to the right, written as on the pages."""
-    from gazedata.errors import printable
+    from gazedata.common.errors import printable
     from gazedata.pages.blocks import Table, format_value
 
     table = Table(header, list(map(list, rows)))

@@ -48,8 +48,8 @@ def evaluate(
     if len(shards) > 1:
         raise click.UsageError("Datasets are never pooled: evaluate one --shards at a time.")
     import gazetrain
+    from gazedata.common.serialization import to_json
     from gazedata.progress import note
-    from gazedata.records import to_json
 
     evaluation = gazetrain.evaluate(run, shards[0], device=device or "auto", **options)
     if as_json:
@@ -65,7 +65,7 @@ def evaluate(
 
 
 def print_scores(evaluation: "Evaluation") -> None:
-    from gazedata.errors import counted
+    from gazedata.common.errors import counted
 
     scores = evaluation.scores
     if scores.failure:

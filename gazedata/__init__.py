@@ -1,8 +1,8 @@
 """Raw gaze and head-pose downloads to normalized WebDataset shards. Never imports torch."""
 
-from .build import normalize_dataset
+from .build.pipeline import normalize_dataset
 from .camera import Camera, Framing
-from .errors import GazekitError, UsageError
+from .common.errors import GazekitError, UsageError
 from .inspection import inspect_shards
 from .normalize import Face, normalize_faces
 from .shards.index import Shards, fetch_shards, open_shards

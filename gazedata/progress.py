@@ -9,7 +9,7 @@ from typing import IO, Any, cast
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from .errors import printable, printable_message
+from .common.errors import printable, printable_message
 
 LOG_INTERVAL_S = 30.0
 

@@ -10,7 +10,7 @@ from typing import Literal, TypeVar
 import torch
 from torch import nn
 
-from gazedata.errors import GazekitError, UsageError
+from gazedata.common.errors import GazekitError, UsageError
 from gazedata.progress import note
 
 from .cuda import gpu_problem, kernel_problem, usable_gpu_count

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from numpy.typing import ArrayLike
 
-from gazedata.errors import GazekitError
+from gazedata.common.errors import GazekitError
 from gazedata.geometry import FloatArray
 
 from .cuda import usable_gpu_count

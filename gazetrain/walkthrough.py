@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 
 from gazedata import normalize_dataset
-from gazedata.files import claim_folder, write_atomically
+from gazedata.common.files import lock_output_dir, write_atomically
 from gazedata.pages import Block, Page, Paragraph, Section, Table, write_page
 from gazedata.progress import note
 from gazedata.shards.index import open_shards
@@ -37,7 +37,7 @@ def demo(folder: str | Path = "gazekit-demo") -> Evaluation:
         write_atomically(root / COMMANDS_NAME, "\n".join(commands) + "\n")
         note(f"\n$ {commands[-1]}")
 
-    with claim_folder(root, COMMANDS_NAME):
+    with lock_output_dir(root, COMMANDS_NAME):
         shards = {name: root / "shards" / name for name in DATA}
         for name, (dataset, subjects, frames, seed) in DATA.items():
             raw = root / "raw" / name

@@ -3,7 +3,7 @@ from hypothesis import settings
 
 import support.commands  # noqa: F401  It restores SIGINT, which a background job ignores.
 from gazedata import GazekitError
-from gazedata.landmarks import open_finder
+from gazedata.faces import open_finder
 from support.rendered import rendered_shards
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -13,11 +13,11 @@ from matplotlib.figure import Figure
 from scipy.spatial.transform import Rotation
 
 from gazedata import Framing, Sample, UsageError, inspect_shards, normalize_dataset, open_shards
+from gazedata.common.serialization import dump_json
 from gazedata.images import encode_jpeg
 from gazedata.inspection import angles
-from gazedata.inspection.maps import direction_maps
+from gazedata.inspection.report import direction_maps
 from gazedata.normalize import Labels
-from gazedata.records import seal
 from gazedata.shards.manifest import FORMAT_VERSION, OPTIONAL_LABELS, Dataset, Manifest, Settings
 from gazedata.shards.writer import write_shard
 from gazedata.synthetic import synthesize
@@ -54,7 +54,7 @@ def write_folder(folder, *parts):
         labelled={n: sum(getattr(one, n) is not None for one in labels) for n in OPTIONAL_LABELS},
         shards=shards,
     )
-    (folder / "manifest.json").write_text(seal(manifest, FORMAT_VERSION))
+    (folder / "manifest.json").write_text(dump_json(manifest, FORMAT_VERSION))
     return folder
 
 

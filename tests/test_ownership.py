@@ -7,8 +7,8 @@ import pytest
 
 import gazedata
 from gazedata import GazekitError
-from gazedata.files import claim_folder
-from gazedata.ownership import INSPECTION_REPORT, require_replaceable
+from gazedata.common.files import lock_output_dir
+from gazedata.common.ownership import INSPECTION_REPORT, require_replaceable
 
 RELEASED = {
     "commands.txt": "gazekit synth 300wlp 'my demo/raw/heads' --subjects 80 --frames 16 --seed 0\n",
@@ -24,7 +24,7 @@ SEALED = ["manifest.json", "run.json", "crossval.json"]
 def test_a_users_file_with_our_name_claims_nothing(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     (tmp_path / "report.html").write_text("mine")
-    with pytest.raises(GazekitError, match="did not write"), claim_folder(tmp_path, name):
+    with pytest.raises(GazekitError, match="did not write"), lock_output_dir(tmp_path, name):
         pass
     assert {path.name for path in tmp_path.iterdir()} == {name, "report.html"}
 
@@ -35,7 +35,7 @@ def test_a_folder_from_the_first_release_is_claimed(tmp_path, name):
         (tmp_path / name).write_text(RELEASED[name])
     else:
         shutil.copy(Path(__file__).parent / "format_v1" / name, tmp_path)
-    with claim_folder(tmp_path, name):
+    with lock_output_dir(tmp_path, name):
         assert (tmp_path / ".lock").exists()
 
 

@@ -9,7 +9,7 @@ import matplotlib
 import numpy as np
 import pytest
 
-from gazedata.errors import GazekitError
+from gazedata.common.errors import GazekitError
 from gazedata.images import encode_jpeg
 from gazedata.pages import (
     Chart,

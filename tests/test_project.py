@@ -42,7 +42,7 @@ def test_the_renderer_shares_no_geometry_with_the_normalizer():
     paths = (ROOT / "gazedata/synthetic").glob("*.py")
     source = "\n".join(path.read_text(encoding="utf-8") for path in paths)
     borrowed = set(re.findall(r"from (?:\.\.|gazedata\.?)(\w*)", source))
-    assert borrowed == {"errors", "files", "progress", "workers"}
+    assert borrowed == {"common", "progress"}
 
 
 def test_help_and_normalize_start_light(people, tmp_path):

@@ -11,7 +11,7 @@ from scipy.io import loadmat
 from scipy.spatial.transform import Rotation
 
 from gazedata import synthetic
-from gazedata.errors import GazekitError, UsageError
+from gazedata.common.errors import GazekitError, UsageError
 from gazedata.synthetic import FORWARD, Camera, Person, Scene, plan, render, synthesize, turn
 
 MODEL_MM = np.array(

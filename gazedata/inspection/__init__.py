@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from ..errors import UsageError
-from ..ownership import INSPECTION_REPORT, require_replaceable
+from ..common.errors import UsageError
+from ..common.ownership import INSPECTION_REPORT, require_replaceable
 from ..shards.index import fetch_shards, open_shards
 from .angles import measure_angles
 from .summary import Inspection, summarize

@@ -2,7 +2,7 @@
 
 from dataclasses import astuple
 
-from ..errors import counted
+from ..common.errors import counted
 from ..pages import Table
 from .summary import Inspection
 

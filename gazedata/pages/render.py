@@ -3,7 +3,7 @@
 import base64
 from pathlib import Path
 
-from ..files import write_atomically, writing
+from ..common.files import write_atomically, writing
 from .blocks import Page, format_value
 
 

@@ -12,9 +12,8 @@ import numpy as np
 from braceexpand import braceexpand
 from numpy.typing import NDArray
 
-from ..errors import GazekitError, UsageError, unknown_name
-from ..names import fold_name
-from ..records import digest
+from ..common.errors import GazekitError, UsageError, fold_name, unknown_name
+from ..common.serialization import digest
 from ..sources.base import Split
 from .manifest import REBUILD, Manifest, Shard, label_bit
 from .remote import RemoteFolder, fetch_together

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from ..camera import Framing
-from ..errors import GazekitError
-from ..records import unseal
+from ..common.errors import GazekitError
+from ..common.serialization import load_json
 from ..screen import Screen
 from ..sources.base import Preset, Split
 
@@ -154,7 +154,7 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{folder / MANIFEST_NAME} is above the limit of {MAX_MANIFEST_BYTES >> 20} MiB. "
                 "Normalize the dataset in parts, each into its own folder."
             )
-        return unseal(Manifest, folder / MANIFEST_NAME, FORMAT_VERSION, remedy)
+        return load_json(Manifest, folder / MANIFEST_NAME, FORMAT_VERSION, remedy)
     if (folder / JOURNAL_NAME).exists():
         raise GazekitError(f"{folder} is unfinished: it has no {MANIFEST_NAME}. {REBUILD}")
     raise GazekitError(

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..errors import GazekitError, counted
-from ..files import LOCK_NAME, atomic_path, cache_folder, remove_partial_files, writing
+from ..common.errors import GazekitError, counted
+from ..common.files import LOCK_NAME, atomic_path, cache_folder, remove_partial_files, writing
+from ..common.serialization import digest, load_json
+from ..common.workers import available_cores
 from ..progress import note
-from ..records import digest, unseal
-from ..workers import available_cores
 from .manifest import (
     FORMAT_VERSION,
     MANIFEST_NAME,
@@ -45,13 +45,13 @@ class RemoteFolder(Store):
     def manifest(self) -> Manifest:
         if self._offline:
             return read_manifest(self._cache)
-        from .transfer import Transfer  # fsspec is slow to import.
+        from .transfer import Transfer
 
         transfer = Transfer(self._url)
         with self._locked(), atomic_path(self._cache / MANIFEST_NAME) as partial:
             transfer.download(MANIFEST_NAME, partial, MAX_MANIFEST_BYTES, lambda path: None)
             try:
-                return unseal(Manifest, partial, FORMAT_VERSION, "Upload it again.")
+                return load_json(Manifest, partial, FORMAT_VERSION, "Upload it again.")
             except GazekitError as error:
                 shown = f"{self}/{MANIFEST_NAME}"
                 raise GazekitError(str(error).replace(str(partial), shown)) from None

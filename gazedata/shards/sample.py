@@ -8,7 +8,7 @@ from typing import IO, Self
 
 import numpy as np
 
-from ..errors import GazekitError
+from ..common.errors import GazekitError
 from ..images import Image, decode_jpeg, jpeg_size_px
 from ..normalize import Labels
 from ..sources.base import Split

@@ -10,7 +10,7 @@ import tarfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ..files import sha256_of, writing
+from ..common.files import sha256_of, writing
 from .manifest import Shard
 
 STAGED_PREFIX = ".staged-"

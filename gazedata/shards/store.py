@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from ..errors import GazekitError
+from ..common.errors import GazekitError
+from ..common.workers import available_cores
 from ..progress import progress
-from ..workers import available_cores
 from .manifest import REBUILD, Manifest, Shard, read_manifest
 from .staging import places, shard_fault
 

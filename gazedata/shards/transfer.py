@@ -8,7 +8,7 @@ from pathlib import Path
 
 import fsspec
 
-from ..errors import GazekitError, missing_extra
+from ..common.errors import GazekitError, missing_extra
 from ..progress import note
 from .urls import Url
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import quote, unquote, urlsplit
 
-from ..errors import UsageError
+from ..common.errors import UsageError
 
 SCHEMES = ("https", "http", "s3")
 _URL_START = re.compile(r"[\w+.:-]+://|(https?|s3):/", re.IGNORECASE)  # A Path drops one slash.

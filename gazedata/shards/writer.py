@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ..files import partial_path, writing
+from ..common.files import partial_path, writing
 from ..sources.base import Split
 from .manifest import HASH_ROW, INDEX_ROW, OPTIONAL_LABELS, Group, Shard, label_bit
 from .sample import BLOCK_BYTES, Sample, content_hash

@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..errors import GazekitError, UsageError, match_name, shortlist
+from ..common.errors import GazekitError, UsageError, match_name, shortlist
 from . import eth_xgaze, gaze360, gazehub, large_pose, mpii_normalized
 from .base import Source
 from .custom import Custom
-from .download import BadFile, Download, open_download
+from .download import BadFile, RawStore, open_download
 from .mpiifacegaze import MPIIFaceGaze
 
 SOURCES: dict[str, type[Source]] = {
@@ -66,7 +66,7 @@ def open_source(
     return kind(roots[0])
 
 
-def rendering_seed(root: Download) -> int | None:
+def rendering_seed(root: RawStore) -> int | None:
     """The seed with which `gazekit synth` drew these faces, or None for a real dataset."""
     if root.stamp(RENDERED_MARKER) is None:
         return None
@@ -82,7 +82,7 @@ def rendering_seed(root: Download) -> int | None:
     return seed
 
 
-def _roots(kind: type[Source], download: Download) -> list[Download]:
+def _roots(kind: type[Source], download: RawStore) -> list[RawStore]:
     level = [download]
     for _ in range(SEARCH_DEPTH + 1):
         roots, below = [], []

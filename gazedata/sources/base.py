@@ -10,12 +10,11 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 
 from ..camera import Framing
-from ..errors import shortlist
-from ..images import Image, Jpeg
+from ..common.errors import shortlist
+from ..images import Image, Jpeg, Photo
 from ..normalize import Face, Labels
-from ..photos import Photo
 from ..screen import Screen
-from .download import BadFile, Download
+from .download import BadFile, RawStore
 
 Preset = Literal["normalized", "benchmark"]
 Split = Literal["train", "val", "test"]
@@ -95,7 +94,7 @@ class Source(ABC):
     layout: ClassVar[str]
     """What that folder holds, in words."""
 
-    def __init__(self, download: Download) -> None:
+    def __init__(self, download: RawStore) -> None:
         self.download = download
 
     def screens(self) -> dict[str, Screen]:

@@ -11,19 +11,17 @@ from pathlib import Path
 import numpy as np
 
 from ..camera import Camera, Framing
-from ..errors import GazekitError, UsageError, shortlist
-from ..images import Image
-from ..landmarks import FaceFinder, open_finder
-from ..landmarks.box import face_in_box
-from ..landmarks.search import NoMainFace, main_face
-from ..landmarks.weights import finder_files
+from ..common.errors import GazekitError, UsageError, shortlist
+from ..faces import FaceFinder, open_finder
+from ..faces.search import NoMainFace, face_in_box, main_face
+from ..faces.weights import finder_files
+from ..images import Image, Photo, decode_photo
 from ..normalize import Face
-from ..photos import Photo, decode_photo
 from ..progress import note
 from ..screen import Screen
-from ..sheet import Row, read_sheet
 from .base import Crop, Entry, Filtered, Frame, Preset, Source, Split, make_key
 from .download import UNDECODABLE, BadFile, Folder
+from .label_table import Row, read_label_table
 from .rig import Rig, choose_optics, read_screen
 
 SPLITS: dict[str, Split] = {"train": "train", "val": "val", "validation": "val", "test": "test"}
@@ -46,7 +44,7 @@ class Custom(Source):
     ) -> None:
         """`camera`, `fov_deg` and `screen` serve the rows that name none of their own."""
         super().__init__(_Anywhere(table.parent.absolute()))
-        self._rows = rows = read_sheet(table, needs_camera_gaze=False)
+        self._rows = rows = read_label_table(table, needs_camera_gaze=False)
         _check_subjects(rows)
         _note_pan_and_tilt(rows)
         if name := _dataset_name(table, rows):

@@ -20,7 +20,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar
 
-from ..errors import GazekitError
+from ..common.errors import GazekitError
 from ..images import Jpeg, jpeg_size_px
 
 Result = TypeVar("Result")
@@ -54,7 +54,7 @@ class BadFile(GazekitError):
 
 
 @dataclass(frozen=True)
-class Download(ABC):
+class RawStore(ABC):
     """Files below `prefix` in `path`. Names are relative to that, with `/`."""
 
     path: Path
@@ -219,7 +219,7 @@ def _plain_spelling(listed: str) -> str:
     return re.sub("[ -]", "_", plain) if name.endswith("/") else plain
 
 
-class Folder(Download):
+class Folder(RawStore):
     def _names(self, folder: str) -> list[str]:
         try:
             with os.scandir(self.path / folder) as entries:
@@ -248,7 +248,7 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
     return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112
 
 
-class Archive(Download):
+class Archive(RawStore):
     def _names(self, folder: str) -> list[str]:
         return list(self._zip.folders[folder])
 
@@ -320,7 +320,7 @@ def _open_zip(path: Path, changed_ns: int, process: int) -> _Zip:
         ) from None
 
 
-def open_download(path: Path) -> Download:
+def open_download(path: Path) -> RawStore:
     if not (path.is_dir() or path.is_file()):
         raise GazekitError(f"{path} does not exist. Name the dataset's folder or its zip file.")
     return Folder(path.absolute()) if path.is_dir() else Archive(path.absolute())

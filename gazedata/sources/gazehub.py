@@ -8,11 +8,11 @@ from pathlib import PurePosixPath
 import numpy as np
 
 from ..camera import VIRTUAL_DISTANCE_MM
-from ..errors import GazekitError
+from ..common.errors import GazekitError
 from ..geometry import FloatArray, angles_to_gaze, rotation_from_vector
 from ..normalize import Labels
 from .base import ABSENT_SUBJECT, Crop, Entry, Preset, Skip, Source, make_key
-from .download import BadFile, Download
+from .download import BadFile, RawStore
 from .gaze360 import SPLITS, UNUSED_SPLIT, Gaze360
 from .mpiifacegaze import LISTED_SAMPLES, NOT_AS_PUBLISHED, MPIIFaceGaze
 
@@ -26,7 +26,7 @@ class GazeHub(Source):
     layout = "the folders Image and Label, with files such as p00.label or train.label"
     already_cut = True
 
-    def __init__(self, download: Download) -> None:
+    def __init__(self, download: RawStore) -> None:
         super().__init__(download)
         self._files = download.find(self.root_mark)
         self._is_mpii = PurePosixPath(self._files[0]).name.startswith("p")

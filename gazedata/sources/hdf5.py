@@ -14,7 +14,7 @@ from ..geometry import FloatArray, angles_to_gaze, axis_rotation
 from ..images import Image
 from ..normalize import Labels
 from .base import Crop, Entry, Source, Split, make_key
-from .download import UNREADABLE, BadFile, Download
+from .download import UNREADABLE, BadFile, RawStore
 
 SLICE_ROWS = 20
 MAX_ROWS, MAX_SIZE_PX = 20_000, 512  # ETH-XGaze has about 10,000 faces a file, of up to 448 px.
@@ -31,7 +31,7 @@ class Hdf5Source(Source):
     label_shapes: ClassVar[dict[str, tuple[int, ...]]]
     """The other variables, and the shape of one row of each."""
 
-    def __init__(self, download: Download) -> None:
+    def __init__(self, download: RawStore) -> None:
         super().__init__(download)
         self._held: tuple[str, int] | None = None
         self._slice: dict[str, np.ndarray] = {}

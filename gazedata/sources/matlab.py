@@ -11,7 +11,7 @@ from collections.abc import Container, Iterator
 import numpy as np
 
 from ..geometry import FloatArray
-from .download import BadFile, Download
+from .download import BadFile, RawStore
 
 # From MathWorks' "MAT-File Format": the types of elements, and the classes and flags of arrays.
 _HEADER_BYTES, _ARRAY_HEADER_BYTES = 128, 512
@@ -24,7 +24,7 @@ MAX_VARIABLE_BYTES = 8 * MAX_VALUES + _ARRAY_HEADER_BYTES
 
 
 class MatlabFile:
-    def __init__(self, download: Download, name: str, *keys: str) -> None:
+    def __init__(self, download: RawStore, name: str, *keys: str) -> None:
         """Read only the variables `keys`."""
         from scipy.io.matlab import loadmat, matfile_version  # Slow to import.
 

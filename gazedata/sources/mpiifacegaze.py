@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from ..camera import Framing
-from ..errors import GazekitError
+from ..common.errors import GazekitError
 from ..geometry import rotation_from_vector
 from ..normalize import Face
 from ..progress import note
 from ..screen import Screen
 from .base import Entry, Frame, Preset, Skip, Source, make_key, require_finite
-from .download import BadFile, Download
+from .download import BadFile, RawStore
 from .rig import POSE_FILE, read_camera, read_monitor
 
 FIELD_COUNT = 28
@@ -39,7 +39,7 @@ class MPIIFaceGaze(Source):
     root_mark = r"p\d\d/p\d\d\.txt"
     layout = "the folders p00 to p14, with p00/p00.txt and so on"
 
-    def __init__(self, download: Download, evaluation_lists: Download | None = None) -> None:
+    def __init__(self, download: RawStore, evaluation_lists: RawStore | None = None) -> None:
         super().__init__(download)
         self._lists = evaluation_lists
         self.follows_evaluation_lists = evaluation_lists is not None
@@ -109,7 +109,7 @@ def _image_path(subject: str, field: str) -> str:
     return f"{subject}/{field.lower()}"  # The dataset's file names are all in lower case.
 
 
-def _as_listed(rows: list[Entry], subject: str, lists: Download) -> Iterator[Entry | Skip]:
+def _as_listed(rows: list[Entry], subject: str, lists: RawStore) -> Iterator[Entry | Skip]:
     """MPIIGaze's 3,000 samples of one person: a `right` line is mirrored, a repeated one stays."""
     by_source: dict[str, Entry] = {}
     for row in rows:
@@ -132,7 +132,7 @@ def _as_listed(rows: list[Entry], subject: str, lists: Download) -> Iterator[Ent
             yield Skip(source, "filtered", "not in the evaluation list", row.place)
 
 
-def _list_lines(lists: Download, subject: str) -> Iterator[tuple[str, list[str]]]:
+def _list_lines(lists: RawStore, subject: str) -> Iterator[tuple[str, list[str]]]:
     name = f"{subject}.txt"
     places = (name, f"{LISTS_IN_MPIIGAZE}/{name}", f"MPIIGaze/{LISTS_IN_MPIIGAZE}/{name}")
     found = next(filter(lists.stamp, places), None)

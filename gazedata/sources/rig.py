@@ -8,15 +8,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..camera import Camera
-from ..camera_file import read_camera_file
-from ..errors import GazekitError, UsageError, unknown_name
-from ..inputs import read_toml
-from ..optics import USUAL_FOV_DEG, CalibratedCamera, FieldOfView, Optics
-from ..records import parse
+from ..camera import USUAL_FOV_DEG, CalibratedCamera, Camera, FieldOfView, Intrinsics
+from ..common.errors import GazekitError, UsageError, unknown_name
+from ..common.inputs import read_toml
+from ..common.serialization import parse
 from ..screen import Screen
-from ..sheet import Row
-from .download import BadFile, Download, Folder
+from .camera_file import read_camera_file
+from .download import BadFile, Folder, RawStore
+from .label_table import Row
 from .matlab import MatlabFile
 
 POSE_FILE, SIZE_FILE = "monitorPose.mat", "screenSize.mat"
@@ -27,7 +26,7 @@ _FIELDS = [field.name for field in fields(Screen)]
 
 @dataclass(frozen=True)
 class Rig:
-    optics: Optics
+    optics: Intrinsics
     screen: Screen | None
 
     def to_builtins(self) -> tuple[Any, Any]:
@@ -63,7 +62,7 @@ class Rig:
         return rigs
 
 
-def choose_optics(camera: str | Path | Camera | None, fov_deg: float | None) -> Optics:
+def choose_optics(camera: str | Path | Camera | None, fov_deg: float | None) -> Intrinsics:
     if camera is None:
         return FieldOfView(USUAL_FOV_DEG if fov_deg is None else fov_deg)
     if fov_deg is not None:
@@ -84,7 +83,7 @@ def read_optics(path: Path) -> CalibratedCamera:
         ) from None
 
 
-def read_camera(download: Download, name: str) -> Camera:
+def read_camera(download: RawStore, name: str) -> Camera:
     """MPIIFaceGaze's `Camera.mat`."""
     file = _small_matlab_file(download, name, "cameraMatrix", "distCoeffs")
     try:
@@ -118,7 +117,7 @@ def _screen_from_toml(path: Path) -> Screen:
     return parse(Screen, values)
 
 
-def read_monitor(calibration: Download) -> Screen:
+def read_monitor(calibration: RawStore) -> Screen:
     """The screen in one of MPIIFaceGaze's `Calibration` folders."""
     pose = _small_matlab_file(calibration, POSE_FILE, "rvects", "rvecs", "tvecs")
     # The dataset's readme says rvecs, and its files rvects.
@@ -132,7 +131,7 @@ def read_monitor(calibration: Download) -> Screen:
         raise BadFile("not the size and pose of a screen", SIZE_FILE) from None
 
 
-def _small_matlab_file(download: Download, name: str, *keys: str) -> MatlabFile:
+def _small_matlab_file(download: RawStore, name: str, *keys: str) -> MatlabFile:
     if (stamp := download.stamp(name)) and stamp[0] > MAX_MATLAB_BYTES:
         raise BadFile(f"file above the limit of {MAX_MATLAB_BYTES >> 10} KiB", name)
     return MatlabFile(download, name, *keys)

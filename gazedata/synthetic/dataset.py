@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..errors import GazekitError, UsageError, match_name
-from ..files import claim_folder, write_atomically
+from ..common.errors import GazekitError, UsageError, match_name
+from ..common.files import lock_output_dir, write_atomically
+from ..common.workers import worker_pool
 from ..progress import note, progress
-from ..workers import worker_pool
 from .gaze360 import Gaze360Shot
 from .lp300w import LpShot
 from .mpiifacegaze import MpiiShot
@@ -52,7 +52,7 @@ def synthesize(
     settings = {"dataset": name, "seed": seed, "subjects": subjects, "frames": frames}
     marker = root / MARKER_NAME
     try:
-        with claim_folder(root, MARKER_NAME):
+        with lock_output_dir(root, MARKER_NAME):
             if _is_finished(marker, settings):
                 note(f"{root} is already rendered.")
                 return root

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gazedata.errors import UsageError
+from gazedata.common.errors import UsageError
 from gazedata.geometry import axis_rotation
 
 from .reader import Batch

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gazedata.camera import Framing
-from gazedata.errors import GazekitError
+from gazedata.common.errors import GazekitError
+from gazedata.common.serialization import differences
 from gazedata.geometry import FloatArray
 from gazedata.images import Image
 from gazedata.normalize import gaze_as
-from gazedata.records import differences
 from gazedata.shards.index import Mask, Shards
 
 from ..models.eyes import LEFT_EYE_MM

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from gazedata.errors import GazekitError
-from gazedata.files import cache_folder, write_atomically
+from gazedata.common.errors import GazekitError
+from gazedata.common.files import cache_folder, write_atomically
+from gazedata.common.serialization import digest
 from gazedata.progress import Meter, note, progress
-from gazedata.records import digest
 
 from ..hardware import Hardware
 from ..models import folded

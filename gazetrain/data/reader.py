@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gazedata.workers import available_cores
+from gazedata.common.workers import available_cores
 
 from ..models.base import Faces
 from .corpus import Corpus, Positions

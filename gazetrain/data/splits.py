@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gazedata.errors import GazekitError, UsageError, shortlist, unknown_name
+from gazedata.common.errors import GazekitError, UsageError, shortlist, unknown_name
 from gazedata.shards.index import Mask, Shards
+from gazedata.shards.people import People
 
 from ..runs.lineage import Exposure, Lineage, Role
-from .people import People
 
 VALIDATION_FRACTION = 0.1
 _SOURCES_OF = {

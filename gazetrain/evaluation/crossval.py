@@ -5,8 +5,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Unpack
 
-from gazedata.errors import GazekitError, UsageError, unknown_name
-from gazedata.files import claim_folder
+from gazedata.common.errors import GazekitError, UsageError, unknown_name
+from gazedata.common.files import lock_output_dir
 from gazedata.progress import note
 from gazedata.shards.index import Shards, fetch_shards
 
@@ -73,7 +73,7 @@ def crossval(
     common = trainer.settings(everyone, 0)
     plan = Plan(parts[0].manifest.dataset, parts[0].fingerprint, tuple(subjects), common)
     study = CrossValidation(folder, plan)
-    with claim_folder(folder, PLAN_NAME, wait_s=SHARED_FILES_WAIT_S):
+    with lock_output_dir(folder, PLAN_NAME, wait_s=SHARED_FILES_WAIT_S):
         study.save()
         start.keep_head(folder)
     fetch_shards(parts, everyone.training)
@@ -89,7 +89,7 @@ def crossval(
 
     with ranks.explaining_losses():
         ranks.wait()
-    with claim_folder(folder, PLAN_NAME, wait_s=SHARED_FILES_WAIT_S):
+    with lock_output_dir(folder, PLAN_NAME, wait_s=SHARED_FILES_WAIT_S):
         return write_comparison([folder], folder)
 
 

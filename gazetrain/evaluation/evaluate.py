@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gazedata.errors import GazekitError, UsageError, shortlist
+from gazedata.common.errors import GazekitError, UsageError, shortlist
 from gazedata.geometry import FloatArray
 from gazedata.normalize import Labels, gaze_as
 from gazedata.progress import note

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gazedata.errors import GazekitError
+from gazedata.common.errors import GazekitError
 from gazedata.geometry import FloatArray, angle_between_deg, mirror_gaze, wrap_rad
 from gazedata.normalize import gaze_in_camera
 from gazedata.shards.index import Shards

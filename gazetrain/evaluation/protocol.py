@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from gazedata.errors import GazekitError, shortlist, unknown_name
+from gazedata.common.errors import GazekitError, shortlist, unknown_name
 from gazedata.shards.index import Mask, Shards
 
 from ..data.splits import labelled

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from gazedata.errors import counted
+from gazedata.common.errors import counted
 from gazedata.geometry import angles_to_gaze, euler_to_rotation, facing_direction
 from gazedata.pages import (
     Block,

@@ -9,9 +9,9 @@ from typing import Literal
 
 import numpy as np
 
-from gazedata.errors import GazekitError, shortlist
-from gazedata.files import write_atomically, write_csv, writing
-from gazedata.records import seal, unseal
+from gazedata.common.errors import GazekitError, shortlist
+from gazedata.common.files import write_atomically, write_csv, writing
+from gazedata.common.serialization import dump_json, load_json
 from gazedata.shards.index import open_shards
 from gazedata.shards.manifest import Dataset
 from gazedata.shards.manifest import Settings as ShardSettings
@@ -100,7 +100,7 @@ class Evaluation:
             for values in predictions.values()
         ]
         write_csv(self.folder / PREDICTIONS_NAME, list(predictions), zip(*columns, strict=True))
-        write_atomically(self.folder / SCORES_NAME, seal(self.scores, FORMAT_VERSION))
+        write_atomically(self.folder / SCORES_NAME, dump_json(self.scores, FORMAT_VERSION))
 
     def predictions(self) -> Predictions:
         path = self.folder / PREDICTIONS_NAME
@@ -124,7 +124,7 @@ def _column(name: str, cells: Sequence[str]) -> np.ndarray:
 def saved_evaluations(run: Run) -> list[Evaluation]:
     """The evaluations of the run's present weights."""
     found = (
-        Evaluation(run, path.parent, unseal(Scores, path, FORMAT_VERSION, _AGAIN))
+        Evaluation(run, path.parent, load_json(Scores, path, FORMAT_VERSION, _AGAIN))
         for path in sorted((run.folder / EVALUATIONS_NAME).glob(f"*/{SCORES_NAME}"))
     )
     return [e for e in found if e.scores.weights_checksum == run.result.weights_checksum]

@@ -5,19 +5,20 @@ from pathlib import Path
 
 import numpy as np
 
-from gazedata.errors import GazekitError, UsageError, shortlist
-from gazedata.files import require_apart
+from gazedata.common.errors import GazekitError, UsageError, shortlist
+from gazedata.common.files import require_apart
+from gazedata.common.ownership import CALIBRATION, require_replaceable
+from gazedata.faces.search import NoMainFace, face_in_box, main_face
 from gazedata.geometry import FloatArray, angle_between_deg
-from gazedata.landmarks.box import face_in_box
-from gazedata.landmarks.search import NoMainFace, main_face
-from gazedata.ownership import CALIBRATION, require_replaceable
+from gazedata.images import read_photo
+from gazedata.normalize import frame_faces
 from gazedata.progress import note
-from gazedata.sheet import Row, read_sheet
+from gazedata.sources.label_table import Row, read_label_table
 from gazedata.sources.rig import Rig
 
 from .calibration import Calibration
 from .correction import Correction
-from .predictor import Predictor, frame_faces, read_photo
+from .predictor import Predictor
 
 MAX_POINTS = 1000
 
@@ -30,7 +31,7 @@ def calibrate(predictor: Predictor, labels: str | Path, out: str | Path) -> Cali
     path, card = Path(labels), predictor.network.card
     if card.task != "gaze":
         raise UsageError("That model gives head pose. Calibrate a gaze model.")
-    rows = read_sheet(path)
+    rows = read_label_table(path)
     _check_rows(path, rows)
     named = (name for row in rows for name in (row.image, row.camera, row.screen) if name)
     require_apart([Path(out)], [path, *(path.parent / name for name in named)])

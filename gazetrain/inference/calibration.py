@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from gazedata.errors import GazekitError
-from gazedata.files import write_atomically
-from gazedata.records import seal, unseal
+from gazedata.common.errors import GazekitError
+from gazedata.common.files import write_atomically
+from gazedata.common.serialization import dump_json, load_json
 
 from .correction import Correction
 from .network import Card
@@ -25,13 +25,13 @@ class Calibration:
 
     def save(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, seal(self, FORMAT_VERSION))
+        write_atomically(path, dump_json(self, FORMAT_VERSION))
 
 
 def read_correction(path: Path, card: Card) -> Correction:
     if not path.is_file():
         raise GazekitError(f"{path} is not a calibration file. {_AGAIN}")
-    calibration = unseal(Calibration, path, FORMAT_VERSION, _AGAIN)
+    calibration = load_json(Calibration, path, FORMAT_VERSION, _AGAIN)
     if calibration.weights_checksum != card.weights_checksum:
         raise GazekitError(f"{path} corrects the errors of another model. {_AGAIN}")
     return calibration.correction

@@ -7,13 +7,13 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from gazedata.errors import GazekitError, UsageError
-from gazedata.files import atomic_path, write_atomically
+from gazedata.common.errors import GazekitError, UsageError
+from gazedata.common.files import atomic_path, write_atomically
+from gazedata.common.ownership import FileKind
 from gazedata.geometry import FloatArray
+from gazedata.images import SUFFIXES as PHOTO_SUFFIXES
 from gazedata.images import Image
 from gazedata.normalize import normalizing_rotation
-from gazedata.ownership import FileKind
-from gazedata.photos import SUFFIXES as PHOTO_SUFFIXES
 
 from .media import VIDEO_SUFFIXES, Medium, name_for_opencv
 from .predictor import Prediction

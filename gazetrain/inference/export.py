@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from gazedata.errors import GazekitError, UsageError, missing_extra
-from gazedata.files import write_atomically
-from gazedata.ownership import require_replaceable
+from gazedata.common.errors import GazekitError, UsageError, missing_extra
+from gazedata.common.files import write_atomically
+from gazedata.common.ownership import require_replaceable
+from gazedata.common.serialization import to_json
 from gazedata.progress import note
-from gazedata.records import to_json
 
 from ..models.tracing import trial_faces
 from ..runs.run import Run, open_run

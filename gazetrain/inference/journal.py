@@ -14,11 +14,11 @@ from typing import Any, BinaryIO, NamedTuple, cast
 
 import numpy as np
 
-from gazedata.files import claim_folder, writing
-from gazedata.landmarks import Landmarks, Square, Tracker
+from gazedata.common.files import lock_output_dir, writing
+from gazedata.common.serialization import digest
+from gazedata.common.workers import library_versions
+from gazedata.faces import Landmarks, Square, Tracker
 from gazedata.progress import note
-from gazedata.records import digest
-from gazedata.workers import library_versions
 
 from .media import Medium
 from .predictor import Prediction, Predictor
@@ -101,7 +101,7 @@ def open_journal(results_file: Path, job: str) -> Iterator[Journal]:
     folder = results_file.with_name(f".{results_file.name}.gazekit-resume")
     path, is_empty = folder / ".frames.jsonl", False
     try:
-        with writing(results_file), claim_folder(folder):
+        with writing(results_file), lock_output_dir(folder):
             path.touch()
             try:
                 with path.open("rb+") as file:

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import cv2
 
-from gazedata.errors import GazekitError
+from gazedata.common.errors import GazekitError
 from gazedata.images import MAX_IMAGE_PIXELS, Image
-from gazedata.photos import SUFFIXES as PHOTO_SUFFIXES
+from gazedata.images import SUFFIXES as PHOTO_SUFFIXES
 from gazedata.progress import note
 
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv")

@@ -9,11 +9,11 @@ from typing import Literal, Protocol
 import numpy as np
 
 from gazedata.camera import Framing
-from gazedata.errors import GazekitError, UsageError, missing_extra
+from gazedata.common.errors import GazekitError, UsageError, missing_extra
+from gazedata.common.inputs import read_bytes
+from gazedata.common.ownership import FileKind
+from gazedata.common.serialization import parse
 from gazedata.geometry import FloatArray
-from gazedata.inputs import read_bytes
-from gazedata.ownership import FileKind
-from gazedata.records import parse
 
 CARD_KEY, CARD_VERSION = "gazekit", 1
 INPUT_NAMES = ("images", "eye_centers_px")

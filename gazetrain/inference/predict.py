@@ -8,16 +8,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from gazedata.errors import GazekitError, UsageError
-from gazedata.files import remove_partial_versions, require_apart
-from gazedata.ownership import require_replaceable
+from gazedata.common.errors import GazekitError, UsageError
+from gazedata.common.files import remove_partial_versions, require_apart
+from gazedata.common.ownership import require_replaceable
+from gazedata.common.signals import deferred_interrupts
+from gazedata.images import read_photo
 from gazedata.progress import note, progress
 
-from ..training.interrupts import deferred_interrupts
 from .drawing import DRAWING, MARK, draw, plan_drawings, video_writer, write_picture
 from .journal import Journal, ResumableTracker, job_digest, open_journal
 from .media import Medium, list_media, open_video
-from .predictor import Predictor, read_photo
+from .predictor import Predictor
 from .results import RESULTS_FILE, FrameResult, check_suffix, write_results
 
 MIN_SHARE_OF_STATED_FRAMES = 0.9

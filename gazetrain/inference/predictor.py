@@ -7,15 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from gazedata.camera import Camera, Framing
-from gazedata.errors import GazekitError, UsageError
+from gazedata.camera import Camera, FieldOfView, Intrinsics
+from gazedata.common.errors import GazekitError, UsageError
+from gazedata.faces import FaceFinder, Landmarks, Tracker, find_faces, locate, open_finder
 from gazedata.geometry import FloatArray, gaze_to_angles
-from gazedata.images import Image
-from gazedata.inputs import read_bytes
-from gazedata.landmarks import FaceFinder, Landmarks, Tracker, find_faces, locate, open_finder
-from gazedata.normalize import Face, View, gaze_in_camera, normalize_faces
-from gazedata.optics import FieldOfView, Optics
-from gazedata.photos import MAX_PHOTO_BYTES, decode_photo
+from gazedata.images import Image, read_photo
+from gazedata.normalize import Face, View, frame_faces, gaze_in_camera
 from gazedata.screen import Screen
 from gazedata.sources.rig import choose_optics, read_screen
 
@@ -62,7 +59,7 @@ class Predictor:
 
     network: Network
     finder: FaceFinder
-    optics: Optics = field(default_factory=FieldOfView)
+    optics: Intrinsics = field(default_factory=FieldOfView)
     screen: Screen | None = None
     correction: Correction | None = None
 
@@ -149,30 +146,6 @@ def load_predictor(
         raise UsageError(f"{model} gives head pose. A screen or a calibration needs a gaze model.")
     correction = read_correction(Path(calibration), network.card) if calibration else None
     return Predictor(network, open_finder(landmarker), optics, described, correction)
-
-
-def frame_faces(faces: Sequence[Face], framing: Framing) -> list[View]:
-    """Normalize faces whose centres are true, for a framing that may be aimed below them.
-
-    In such a dataset the offset came with the face boxes; here it has to be put in.
-    """
-    views = normalize_faces(faces, framing)
-    if not framing.below_center_mm:
-        return views
-    turns = np.array([view.labels.camera_to_normalized for view in views])
-    lowered = [
-        replace(face, center_mm=face.position_mm + framing.below_center_mm * down)
-        for face, down in zip(faces, turns[:, 1], strict=True)
-    ]
-    return normalize_faces(lowered, framing)
-
-
-def read_photo(path: Path) -> Image:
-    try:
-        return decode_photo(read_bytes(path, MAX_PHOTO_BYTES))
-    except (ValueError, OSError) as error:
-        reason = error.strerror if isinstance(error, OSError) else error
-        raise GazekitError(f"Cannot read {path}: {reason}. Save it again, as a JPEG.") from None
 
 
 def _checked(image: Image) -> Image:

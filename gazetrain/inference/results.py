@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from gazedata.errors import UsageError
-from gazedata.files import atomic_writer, write_csv
+from gazedata.common.errors import UsageError
+from gazedata.common.files import atomic_writer, write_csv
+from gazedata.common.ownership import FileKind
 from gazedata.geometry import rotation_to_euler
-from gazedata.ownership import FileKind
 
 from .predictor import Prediction
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gazedata.camera import STRIDE_PX
-from gazedata.errors import UsageError, unknown_name
+from gazedata.common.errors import UsageError, unknown_name
 from gazedata.shards.index import Shards
 
 

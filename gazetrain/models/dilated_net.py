@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from gazedata.errors import GazekitError
+from gazedata.common.errors import GazekitError
 from gazedata.progress import note
 from gazedata.shards.index import Shards
 

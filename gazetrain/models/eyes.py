@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gazedata.errors import UsageError
+from gazedata.common.errors import UsageError
 from gazedata.shards.index import Shards
 
 from .base import ModelConfig

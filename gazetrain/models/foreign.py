@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gazedata.camera import Framing
-from gazedata.errors import GazekitError, shortlist, unknown_name
+from gazedata.common.errors import GazekitError, shortlist, unknown_name
 from gazedata.sources import SOURCES
 
 from .base import ModelConfig

@@ -6,17 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from gazedata.errors import UsageError
+from gazedata.common.errors import UsageError
 
-from .base import (
-    STRIDE_PX,
-    Faces,
-    GazeEstimate,
-    GazeModel,
-    ModelConfig,
-    check_options,
-    check_size,
-)
+from .base import STRIDE_PX, Faces, GazeEstimate, GazeModel, ModelConfig, check_options, check_size
 from .layers import OutputLinear, Pixels, pixel_rows
 from .resnet import ResNet
 

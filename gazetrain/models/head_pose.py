@@ -11,12 +11,7 @@ from .base import Model, ModelConfig, check_options
 from .binned import BinnedAngles
 from .layers import OutputLinear
 from .resnet import Trunk, TrunkName
-from .rotations import (
-    euler_to_rotation,
-    geodesic_rad,
-    rotation_to_euler,
-    six_to_rotation,
-)
+from .rotations import euler_to_rotation, geodesic_rad, rotation_to_euler, six_to_rotation
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from gazedata.errors import GazekitError, unknown_name
+from gazedata.common.errors import GazekitError, unknown_name
 
 REPOSITORIES = {"resnet50": "timm/resnet50.a1_in1k", "resnet18": "timm/resnet18.a1_in1k"}
 _FILE = "model.safetensors"

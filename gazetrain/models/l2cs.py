@@ -7,18 +7,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from gazedata.errors import UsageError
+from gazedata.common.errors import UsageError
 from gazedata.shards.index import Shards
 
-from .base import (
-    STRIDE_PX,
-    Faces,
-    GazeEstimate,
-    GazeModel,
-    ModelConfig,
-    check_options,
-    check_size,
-)
+from .base import STRIDE_PX, Faces, GazeEstimate, GazeModel, ModelConfig, check_options, check_size
 from .binned import BinnedAngles
 from .resnet import Trunk, TrunkName
 

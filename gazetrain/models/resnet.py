@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from torch import Tensor, nn
 
-from gazedata.errors import unknown_name
+from gazedata.common.errors import unknown_name
 
 from .imagenet import imagenet_weights
 from .layers import Pixels, conv_norm, init_convolutions, pixel_rows, resized

@@ -6,14 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from .base import (
-    Faces,
-    GazeEstimate,
-    GazeModel,
-    ModelConfig,
-    check_options,
-    check_size,
-)
+from .base import Faces, GazeEstimate, GazeModel, ModelConfig, check_options, check_size
 from .layers import OutputLinear
 from .layouts import LAYOUTS, LayoutName
 from .mobile_former import MobileFormer, PConvMode, init_linears

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, resolve_name
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gazedata.records import digest
+from gazedata.common.serialization import digest
 
 from ..runs.weights import checksum
 

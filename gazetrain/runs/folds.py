@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gazedata.files import write_atomically
-from gazedata.records import require_same, seal, unseal
+from gazedata.common.files import write_atomically
+from gazedata.common.serialization import dump_json, load_json, require_same
 from gazedata.shards.manifest import Dataset
 from gazedata.sources.base import make_key
 
@@ -49,12 +49,12 @@ class CrossValidation:
         """Write the plan, unless the folder holds work that follows another."""
         if any(self.folder.glob("seed-*/*/*.safetensors")):
             require_same(self.folder, open_crossval(self.folder).plan, self.plan)
-        write_atomically(self.folder / PLAN_NAME, seal(self.plan, FORMAT_VERSION))
+        write_atomically(self.folder / PLAN_NAME, dump_json(self.plan, FORMAT_VERSION))
 
 
 def open_crossval(folder: str | Path) -> CrossValidation:
     remedy = "Restore it from a copy, or cross-validate into a new folder."
-    plan = unseal(Plan, Path(folder) / PLAN_NAME, FORMAT_VERSION, remedy)
+    plan = load_json(Plan, Path(folder) / PLAN_NAME, FORMAT_VERSION, remedy)
     return CrossValidation(Path(folder), plan)
 
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from gazedata.errors import UsageError
-from gazedata.files import claim_folder, sha256_of
-from gazedata.records import require_same
+from gazedata.common.errors import UsageError
+from gazedata.common.files import lock_output_dir, sha256_of
+from gazedata.common.serialization import require_same
 from gazedata.shards.manifest import Dataset
 from gazedata.sources import SOURCES, dataset_name
 
@@ -52,7 +52,7 @@ def import_weights(
         recipe_name="imported",
         init=f"file {sha256_of(path)[:16]}",
     )
-    with claim_folder(folder, RECORD_NAME):
+    with lock_output_dir(folder, RECORD_NAME):
         if (folder / RECORD_NAME).exists():
             earlier = open_run(folder).record
             require_same(

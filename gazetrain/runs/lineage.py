@@ -8,8 +8,7 @@ import numpy as np
 
 from gazedata.shards.index import Mask, Shards
 from gazedata.shards.manifest import Dataset
-
-from ..data.people import People, named
+from gazedata.shards.people import People, named
 
 Role = Literal["trained", "validated"]
 

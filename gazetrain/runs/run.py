@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from gazedata.camera import Framing
-from gazedata.errors import GazekitError
-from gazedata.files import atomic_path, write_atomically
-from gazedata.records import parse, seal, unseal
+from gazedata.common.errors import GazekitError
+from gazedata.common.files import atomic_path, write_atomically
+from gazedata.common.serialization import dump_json, load_json, parse
 
 from ..models import MODELS
 from ..models.base import Model, ModelConfig
@@ -161,7 +161,7 @@ class Run:
             raise GazekitError(f"{path} is damaged: {error}. Restore it, or delete it.") from None
 
     def save(self) -> None:
-        write_atomically(self.folder / RECORD_NAME, seal(self.record, FORMAT_VERSION))
+        write_atomically(self.folder / RECORD_NAME, dump_json(self.record, FORMAT_VERSION))
 
     def copy_to(self, folder: Path) -> None:
         """The weights and the record of a finished run."""
@@ -202,7 +202,7 @@ def open_run(folder: RunLocation) -> Run:
             f"{path.parent} is not a run: it has no {RECORD_NAME}. Name the output folder of "
             "`gazekit train` or `gazekit pretrain-head`, or a fold of `crossval`: DIR/seed-0/p00."
         )
-    return Run(path.parent, unseal(Record, path, FORMAT_VERSION, _RESTORE))
+    return Run(path.parent, load_json(Record, path, FORMAT_VERSION, _RESTORE))
 
 
 def begun_run(folder: Path) -> Run | None:

@@ -10,8 +10,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from gazedata.errors import GazekitError
-from gazedata.files import write_atomically
+from gazedata.common.errors import GazekitError
+from gazedata.common.files import write_atomically
 
 Weights = dict[str, Tensor]
 

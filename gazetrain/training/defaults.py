@@ -6,7 +6,7 @@ A run that has begun keeps those that it recorded, whatever the defaults have be
 from collections.abc import Sequence
 from pathlib import Path
 
-from gazedata.errors import GazekitError
+from gazedata.common.errors import GazekitError
 from gazedata.progress import note
 from gazedata.shards.index import Shards
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from gazedata.errors import GazekitError
-from gazedata.files import write_atomically
-from gazedata.records import parse, to_json
+from gazedata.common.errors import GazekitError
+from gazedata.common.files import write_atomically
+from gazedata.common.serialization import parse, to_json
 
 from ..runs.run import CHECKPOINT_NAME, METRICS_NAME, Epoch
 from ..runs.weights import Weights, below, load_tensors, save_tensors, under

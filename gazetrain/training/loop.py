@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from gazedata.errors import UsageError
+from gazedata.common.errors import UsageError
+from gazedata.common.signals import deferred_interrupts
 from gazedata.progress import note, progress
 
 from ..data.augment import augment, draw_changes
@@ -17,7 +18,6 @@ from ..data.reader import Reader, epoch_batches
 from ..ranks import Ranks
 from ..runs.run import Epoch, Run
 from ..tasks import Task
-from .interrupts import deferred_interrupts
 from .ledger import Ledger
 from .recipes import Recipe
 from .step import Learner

@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, TypedDict, TypeVar
 
-from gazedata.errors import UsageError, unknown_name
-from gazedata.inputs import read_toml
-from gazedata.records import parse
+from gazedata.common.errors import UsageError, unknown_name
+from gazedata.common.inputs import read_toml
+from gazedata.common.serialization import parse
 
 from ..hardware import Precision
 from ..runs.run import Run

@@ -5,7 +5,7 @@ from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
-from gazedata.errors import UsageError, counted, unknown_name
+from gazedata.common.errors import UsageError, counted, unknown_name
 
 from ..data.augment import Augmentation
 

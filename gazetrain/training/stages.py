@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
 
-from gazedata.errors import GazekitError, UsageError, shortlist, unknown_name
+from gazedata.common.errors import GazekitError, UsageError, shortlist, unknown_name
 from gazedata.progress import note
 from gazedata.shards.index import Shards, open_shards
 from gazedata.shards.manifest import MANIFEST_NAME, read_manifest

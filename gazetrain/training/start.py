@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from gazedata.errors import GazekitError, UsageError, unknown_name
+from gazedata.common.errors import GazekitError, UsageError, unknown_name
 from gazedata.shards.index import Shards
 
 from ..models import MODELS

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from gazedata.errors import GazekitError, shortlist
-from gazedata.files import claim_folder
+from gazedata.common.errors import GazekitError, shortlist
+from gazedata.common.files import lock_output_dir
+from gazedata.common.serialization import differences, digest, require_same
 from gazedata.progress import note
-from gazedata.records import differences, digest, require_same
 from gazedata.shards.index import Shards, fetch_shards
 
 from ..data.corpus import Corpus, Positions
@@ -93,7 +93,7 @@ class Trainer:
         """
         settings, ranks = self.settings(split, seed), self._hardware.ranks
         with (
-            claim_folder(folder, RECORD_NAME) if ranks.is_first else nullcontext(),
+            lock_output_dir(folder, RECORD_NAME) if ranks.is_first else nullcontext(),
             explaining_memory("Lower --batch-size, or memory_gib in --config."),
             ranks.explaining_losses(),
         ):

@@ -10,8 +10,8 @@ from pathlib import Path
 from timing import python_cost, seconds
 
 from gazedata import normalize_dataset, open_shards
-from gazedata.plan import SHARD_ENTRIES
-from gazedata.records import seal
+from gazedata.build.plan import SHARD_ENTRIES
+from gazedata.common.serialization import dump_json
 from gazedata.shards.manifest import FORMAT_VERSION, MANIFEST_NAME
 from gazedata.shards.writer import write_shard
 from gazedata.synthetic import synthesize
@@ -31,7 +31,7 @@ def write_folder(folder, options):
         (out / copy.name).hardlink_to(out / shard.name)
     count = len(shards) * SHARD_ENTRIES
     manifest = replace(manifest, listed=count, kept=count, shards=tuple(shards))
-    (out / MANIFEST_NAME).write_text(seal(manifest, FORMAT_VERSION))
+    (out / MANIFEST_NAME).write_text(dump_json(manifest, FORMAT_VERSION))
     return out, manifest
 
 

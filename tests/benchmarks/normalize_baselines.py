@@ -8,7 +8,7 @@ import simplejpeg
 from normalize_inputs import gaze360_image
 from scipy.io import loadmat
 
-from gazedata.workers import available_cores
+from gazedata.common.workers import available_cores
 
 VIRTUAL_CAMERA = np.array([[960, 0, 112], [0, 960, 112], [0, 0, 1.0]])
 SIZE = (224, 224)

@@ -17,9 +17,9 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import gazetrain
+from gazedata.camera import CalibratedCamera
+from gazedata.faces import find_faces, open_finder
 from gazedata.geometry import rotation_to_euler
-from gazedata.landmarks import find_faces, open_finder
-from gazedata.optics import CalibratedCamera
 from gazedata.progress import console
 from gazedata.synthetic import plan
 from gazetrain.inference.network import open_network

@@ -16,8 +16,8 @@ from timing import command_cost, seconds
 
 import gazetrain
 from gazedata import open_shards
+from gazedata.common.workers import available_cores
 from gazedata.progress import console
-from gazedata.workers import available_cores
 from gazetrain.data.corpus import Corpus
 from gazetrain.data.reader import Reader, epoch_batches
 from support.rendered import rendered_shards

@@ -17,7 +17,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from gazedata import GazekitError, normalize_dataset, open_shards
-from gazedata.records import digest
+from gazedata.common.serialization import digest
 from gazedata.synthetic import synthesize
 
 WORDS = [b"", b"nan", b"inf", b"-1", b"0", b"1e308", b"1e-320", b"9" * 30, b"1e8", b"\xff", b"\0"]

@@ -19,7 +19,9 @@ from unittest.mock import patch
 
 import numpy as np
 
-from gazedata import GazekitError, build, normalize_dataset, open_shards, plan
+from gazedata import GazekitError, normalize_dataset, open_shards
+from gazedata.build import pipeline as build
+from gazedata.build import plan
 from gazedata.images import encode_jpeg
 
 STEPS, SIZE_PX, SHARD_ENTRIES = 6, 32, 3

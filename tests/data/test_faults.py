@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from campaigns import kill_normalize, mutate_data, rerun_normalize
-from gazedata import GazekitError, normalize_dataset, workers
+from gazedata import GazekitError, normalize_dataset
+from gazedata.common import workers
 from gazedata.synthetic import synthesize
 
 

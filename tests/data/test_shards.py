@@ -13,9 +13,10 @@ import pytest
 import webdataset
 
 from campaigns.kill_normalize import contents
-from gazedata import GazekitError, UsageError, normalize_dataset, open_shards, plan
-from gazedata.files import claim_folder, sha256_of
-from gazedata.records import digest
+from gazedata import GazekitError, UsageError, normalize_dataset, open_shards
+from gazedata.build import plan
+from gazedata.common.files import lock_output_dir, sha256_of
+from gazedata.common.serialization import digest
 from gazedata.shards.writer import write_shard
 from gazedata.sources.base import Entry
 from gazedata.synthetic import synthesize
@@ -130,7 +131,10 @@ def test_other_settings_are_refused_by_name(raw, out, options, message, lost):
 
 
 def test_a_second_writer_is_refused(raw, out):
-    with claim_folder(out, "manifest.json"), pytest.raises(GazekitError, match="Another gazekit"):
+    with (
+        lock_output_dir(out, "manifest.json"),
+        pytest.raises(GazekitError, match="Another gazekit"),
+    ):
         run(raw, out)
 
 
@@ -238,10 +242,10 @@ def test_numpy_values_in_an_entry_keep_their_value_or_are_refused():
     entry = Entry(
         "a", "a.jpg", np.str_("p0"), "p0", "line 1", {"pose": (np.float32(0.5), [np.int8(3)])}
     )
-    (back,) = plan.Share.of([entry]).entries()
+    (back,) = plan.ShardPlan.of([entry]).entries()
     assert (back.subject, back.annotation) == ("p0", {"pose": (0.5, [3])})
     with pytest.raises(GazekitError, match=r"line 1: .*ndarray.*tolist"):
-        plan.Share.of([entry._replace(annotation=(1, np.ones(3)))])
+        plan.ShardPlan.of([entry._replace(annotation=(1, np.ones(3)))])
 
 
 def test_a_pattern_that_misses_is_an_error(clean):

@@ -8,10 +8,10 @@ import PIL.Image
 import pytest
 
 from gazedata import open_shards
+from gazedata.faces import find_faces
 from gazedata.geometry import angle_between_deg
-from gazedata.landmarks import find_faces
-from gazedata.sheet import BOX_PX
 from gazedata.sources import custom
+from gazedata.sources.label_table import BOX_PX
 from gazedata.synthetic import plan
 from gazetrain.inference.predictor import Predictor
 from gazetrain.runs.lineage import Exposure, Lineage

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from gazedata import GazekitError
-from gazedata.landmarks import weights
+from gazedata.faces import weights
 
 
 @pytest.fixture

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 from gazedata import GazekitError
-from gazedata.files import cache_folder
+from gazedata.common.files import cache_folder
+from gazedata.faces import Tracker, find_faces, locate, open_finder, weights
+from gazedata.faces.search import main_face
 from gazedata.geometry import rotation_between_deg, rotation_to_euler
-from gazedata.landmarks import Tracker, find_faces, locate, open_finder, weights
-from gazedata.landmarks.search import main_face
 from gazedata.normalize import normalizing_rotation
 from gazedata.synthetic import plan, render
 from support.predictors import aflw_trials, camera_of, true_landmarks

@@ -7,15 +7,16 @@ import numpy as np
 import pytest
 
 from gazedata import Framing, normalize_dataset, open_shards
+from gazedata.camera import CalibratedCamera
+from gazedata.faces import find_faces, locate
 from gazedata.geometry import angle_between_deg, rotation_between_deg, unit
-from gazedata.landmarks import find_faces, locate
-from gazedata.normalize import normalize_faces
-from gazedata.optics import CalibratedCamera
+from gazedata.images import read_photo
+from gazedata.normalize import frame_faces, normalize_faces
 from gazedata.screen import Screen
 from gazedata.sources import SOURCES, open_source
 from gazedata.sources.rig import read_optics, read_screen
 from gazedata.synthetic import plan, synthesize
-from gazetrain.inference.predictor import Predictor, frame_faces, read_photo
+from gazetrain.inference.predictor import Predictor
 from support.predictors import Stub, camera_of, posed_landmarks, true_landmarks
 from support.real import real_path
 

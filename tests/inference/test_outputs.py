@@ -14,7 +14,8 @@ import PIL.Image
 import pytest
 
 import gazetrain
-from gazetrain.inference.predictor import Predictor, read_photo
+from gazedata.images import read_photo
+from gazetrain.inference.predictor import Predictor
 from support.commands import finish, run, start, wait_for
 from support.predictors import write_video
 

@@ -12,10 +12,10 @@ import pytest
 import yaml
 
 from gazedata import GazekitError
-from gazedata.inputs import read_toml
-from gazedata.optics import FieldOfView
-from gazedata.photos import decode_photo
-from gazedata.sheet import read_sheet
+from gazedata.camera import FieldOfView
+from gazedata.common.inputs import read_toml
+from gazedata.images import decode_photo
+from gazedata.sources.label_table import read_label_table
 from gazedata.sources.rig import read_optics, read_screen
 from support.commands import run
 from support.real import real_path
@@ -49,7 +49,7 @@ def file(tmp_path):
     ],
 )
 def test_spreadsheets_spellings_give_the_same_row(file, text):
-    (row,) = read_sheet(file(text))
+    (row,) = read_label_table(file(text))
     assert (row.image, row.subject, row.numbers) == ("day 1/a.png", "zoë", (-12.5, 1.234))
 
 
@@ -83,7 +83,7 @@ def test_spreadsheets_spellings_give_the_same_row(file, text):
 )
 def test_a_doubtful_table_is_refused_at_its_line(file, text, message):
     with pytest.raises(GazekitError, match=message):
-        read_sheet(file(text))
+        read_label_table(file(text))
 
 
 @pytest.mark.parametrize("name", ["camera.yml", "camera.xml", "camera.json"])
@@ -204,7 +204,7 @@ def test_a_phones_heic_photo_in_a_folder_is_named(finder, gaze_run, tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16"])
 @pytest.mark.parametrize("name", ["Zoë", "Åsa Müller", "François", "Šárka", "Ñ", "Ève€"])
 def test_a_short_table_is_decoded_rightly(file, encoding, name):
-    (row,) = read_sheet(file(f"{HEADER}{name}.png,a,1,2\r\n".encode(encoding)))
+    (row,) = read_label_table(file(f"{HEADER}{name}.png,a,1,2\r\n".encode(encoding)))
     assert row.image == f"{name}.png"
 
 
@@ -222,10 +222,10 @@ def workbook(path, *sheets, **cells):
 
 def test_a_workbooks_table_is_found_among_its_sheets(tmp_path):
     table = [["My study"], [], [None, *HEADER.split(",")], [None, "Zoë.png", 7, "-12,5", 540]]
-    (row,) = read_sheet(workbook(tmp_path / "a.xlsx", [["notes"]], table))
+    (row,) = read_label_table(workbook(tmp_path / "a.xlsx", [["notes"]], table))
     assert row[:5] == ("a.xlsx, row 4", row.label, (-12.5, 540), "Zoë.png", "7")
     with pytest.raises(GazekitError, match="on several sheets"):
-        read_sheet(workbook(tmp_path / "a.xlsx", table, table))
+        read_label_table(workbook(tmp_path / "a.xlsx", table, table))
 
 
 def calibrations():
@@ -300,7 +300,7 @@ ALIASES = "a0: &a0 []\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n
     [
         (read_toml, "a." * 2000 + "a = 1", "line 1 is above the limit of 1,000"),
         (read_toml, "#\n" * 40_000, "limit of 64 KiB"),
-        (read_sheet, HEADER + "a,b,1," + "1" * 5000 + "x", "limit of 4,096 characters"),
+        (read_label_table, HEADER + "a,b,1," + "1" * 5000 + "x", "limit of 4,096 characters"),
         (read_optics, "K: [" + "1," * 110_000 + "]", "limit of 100,000 items"),
         (read_optics, "K: " + "[" * 500, "20 levels"),
         (read_optics, ALIASES + "K: *a60", "too many or too few"),
@@ -315,12 +315,12 @@ def test_small_texts_cannot_take_long(file, read, text, message):
 
 def test_small_archives_cannot_take_gigabytes(tmp_path):
     with pytest.raises(GazekitError, match="limit of 3,000,000 cells"):
-        read_sheet(workbook(tmp_path / "a.xlsx", [HEADER.split(",")], XFD1048576=1))
+        read_label_table(workbook(tmp_path / "a.xlsx", [HEADER.split(",")], XFD1048576=1))
     with zipfile.ZipFile(tmp_path / "a.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("xl/sharedStrings.xml", f"<sst><si><t>{'a' * 30_000}</t></si></sst>")
         archive.writestr("xl/sheet.xml", "<row>" + '<c t="s"><v>0</v></c>' * 20_000 + "</row>")
     with pytest.raises(GazekitError, match="20,000 texts of up to 30,000 characters"):
-        read_sheet(tmp_path / "a.xlsx")
+        read_label_table(tmp_path / "a.xlsx")
     np.savez_compressed(tmp_path / "a.npz", K=np.zeros(65 << 20, np.uint8))
     with pytest.raises(GazekitError, match="unpacks to more than the limit of 64 MiB"):
         read_optics(tmp_path / "a.npz")

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from gazedata.errors import GazekitError
+from gazedata.common.errors import GazekitError
 from gazetrain.models import MODELS
 from gazetrain.models.eyes import crop_eyes
 

@@ -8,7 +8,7 @@ from safetensors.torch import load, save
 from torch import nn
 from torch.testing import assert_close
 
-from gazedata.errors import UsageError
+from gazedata.common.errors import UsageError
 from gazetrain.models import MODELS, folded
 from gazetrain.models.base import Faces
 

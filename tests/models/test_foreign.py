@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from scipy.spatial.transform import Rotation
 from torch.testing import assert_close
 
-from gazedata.errors import GazekitError, UsageError
+from gazedata.common.errors import GazekitError, UsageError
 from gazetrain.models import MODELS
 from gazetrain.models.base import Faces
 from gazetrain.models.foreign import read_checkpoint

@@ -4,7 +4,7 @@ from huggingface_hub import constants
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
-from gazedata.errors import GazekitError, UsageError
+from gazedata.common.errors import GazekitError, UsageError
 from gazetrain.models import folded
 from gazetrain.models.resnet import Trunk, imagenet_weights
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from gazedata.errors import UsageError
+from gazedata.common.errors import UsageError
 from gazetrain.models import MODELS
 from gazetrain.models.base import Faces
 from gazetrain.models.three_branch import ThreeBranchConfig

@@ -7,17 +7,17 @@ import cv2
 import numpy as np
 
 from gazedata import Camera, Framing
+from gazedata.camera import FieldOfView
+from gazedata.faces import Landmarks, Square, find_faces, locate
+from gazedata.faces.pose import RIGID_POINTS_MM
 from gazedata.geometry import rotation_between_deg, unit
-from gazedata.landmarks import Landmarks, Square, find_faces, locate
-from gazedata.landmarks.pose import RIGID_POINTS_MM
+from gazedata.images import read_photo
 from gazedata.normalize import normalize_faces, normalizing_rotation
-from gazedata.optics import FieldOfView
 from gazedata.sources import open_source
 from gazedata.sources.base import Filtered
 from gazedata.synthetic import plan, render
 from gazedata.synthetic.scene import FACE_CENTER_MM, LANDMARKS_MM
 from gazetrain.inference.network import Card
-from gazetrain.inference.predictor import read_photo
 
 
 class Stub:

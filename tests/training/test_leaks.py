@@ -156,7 +156,7 @@ def test_imported_weights_are_unknown_until_their_data_is_named(people, tmp_path
         trained_on=["mpiifacegaze"],
         held_out=["p01"],
     )
-    monkeypatch.setattr("gazedata.build.rendering_seed", lambda root: None)
+    monkeypatch.setattr("gazedata.build.pipeline.rendering_seed", lambda root: None)
     normalize_dataset("mpiifacegaze", people.parent / "raw", tmp_path / "as-if-real", size_px=32)
     assert named.record.lineage.seen(open_shards(tmp_path / "as-if-real")) == {"p00", "p02", "p03"}
     assert not named.record.lineage.seen(open_shards(people))

@@ -11,7 +11,7 @@ import torch
 import gazetrain
 from campaigns.kill_training import campaign
 from gazedata import GazekitError
-from gazedata.files import claim_folder
+from gazedata.common.files import lock_output_dir
 from gazetrain.hardware import explaining_memory
 from gazetrain.training.loop import Loop
 from gazetrain.training.step import Learner
@@ -138,7 +138,7 @@ def test_a_cache_that_cannot_be_made_names_its_setting(people, head_run, tmp_pat
 
 
 def test_a_busy_or_foreign_folder_is_refused(people, tmp_path):
-    with claim_folder(tmp_path), pytest.raises(GazekitError, match="Another gazekit command"):
+    with lock_output_dir(tmp_path), pytest.raises(GazekitError, match="Another gazekit command"):
         gazetrain.train(people, tmp_path, **TINY)
     (tmp_path / "thesis.tex").write_text("mine")
     with pytest.raises(GazekitError, match="thesis.tex"):

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from gazedata.errors import GazekitError, UsageError
-from gazedata.files import claim_folder, write_atomically, write_csv
+from gazedata.common.errors import GazekitError, UsageError
+from gazedata.common.files import lock_output_dir, write_atomically, write_csv
+from gazedata.common.serialization import to_json
 from gazedata.pages import write_page
-from gazedata.records import to_json
 
 from ...runs.folds import PLAN_NAME
 from ...runs.run import FORMAT_VERSION, RunLocation
@@ -35,7 +35,7 @@ def compare(runs: RunLocation | Sequence[RunLocation], out: str | Path) -> Compa
     if (folder / PLAN_NAME).exists():
         raise GazekitError(f"{folder} holds a cross-validation's own report. Name another --out.")
     groups = read_entries(map(Path, paths))  # First, so that a wrong run leaves no folder behind.
-    with claim_folder(folder, JSON_NAME):
+    with lock_output_dir(folder, JSON_NAME):
         return _write(groups, folder)
 
 

@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from gazedata.errors import GazekitError
+from gazedata.common.errors import GazekitError
 from gazedata.shards.manifest import Dataset
 
 from ...runs.folds import PLAN_NAME, open_crossval

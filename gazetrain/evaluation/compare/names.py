@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from gazedata.errors import counted
+from gazedata.common.errors import counted
 
 from ...runs.run import default_config
 from .entries import Entry

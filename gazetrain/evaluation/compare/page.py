@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from gazedata.errors import GazekitError
+from gazedata.common.errors import GazekitError
 from gazedata.pages import Block, Facts, Gallery, Note, Page, Paragraph, Section, Table
 from gazedata.shards.index import Shards, open_shards
 

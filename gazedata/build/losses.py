@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .manifest import Shard
-from .sample import read_key
-from .staging import find_whole, places
+from ..shards.manifest import Shard
+from ..shards.sample import read_key
+from ..shards.staging import find_whole, places
 
 
 class Identity(NamedTuple):

@@ -15,6 +15,7 @@ import numpy as np
 import simplejpeg
 
 from .errors import GazekitError, UsageError
+from .signals import STOP_SIGNALS, deferred_interrupts
 
 MAX_WINDOWS_WORKERS = 61  # ProcessPoolExecutor refuses more there.
 
@@ -52,7 +53,7 @@ def worker_pool(workers: int | None, jobs: int) -> Iterator[Executor]:
         context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
         pool = ProcessPoolExecutor(count, context, initializer=_prepare_worker)
     try:
-        with signals_deferred():
+        with deferred_interrupts():
             pool.submit(int)  # This starts the workers. Half started, they cannot be shut down.
         yield pool
     except BrokenExecutor as error:
@@ -64,29 +65,11 @@ def worker_pool(workers: int | None, jobs: int) -> Iterator[Executor]:
         pool.shutdown(cancel_futures=True)
 
 
-@contextmanager
-def signals_deferred() -> Iterator[None]:
-    """Hold back Ctrl-C and SIGTERM, for a short step that must not be left half done."""
-    caught: list[int] = []
-    may_handle = threading.current_thread() is threading.main_thread()
-    handlers = {
-        number: signal.signal(number, lambda number, frame: caught.append(number))
-        for number in (signal.SIGINT, signal.SIGTERM)
-        if may_handle
-    }
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        if caught:
-            signal.raise_signal(caught[0])
-
-
 def _prepare_worker() -> None:
     # Not 1: that joins OpenCV's threads, which a forked child does not have.
     cv2.setNumThreads(0)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C does.
+    for number in STOP_SIGNALS:  # The parent decides what a terminal's signals do.
+        signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ..errors import unknown_name
+from ..common.errors import unknown_name
 from .base import FaceFinder, Landmarks, Square
 from .fan import FanFinder
 from .mesh import MeshFinder

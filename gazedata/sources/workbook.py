@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from xml.parsers import expat
 
-from .errors import GazekitError
-from .inputs import read_zip
+from ..common.errors import GazekitError
+from ..common.inputs import read_zip
 
 SUFFIXES = (".xlsx", ".xlsm")
 MAX_UNPACKED_BYTES = 64 * 1024**2

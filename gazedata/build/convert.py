@@ -7,13 +7,12 @@ from collections.abc import Iterator, Sequence
 import cv2
 import numpy as np
 
-from .camera import Framing
-from .images import Image, Jpeg, ReusingDecoder, encode_jpeg
-from .normalize import Labels, View, normalize_faces
-from .photos import Photo, decode_photo
-from .shards.sample import Sample, content_hash
-from .sources.base import Crop, Entry, Filtered, Frame, Skip, Source, require_finite
-from .sources.download import UNDECODABLE, BadFile
+from ..camera import Framing
+from ..images import Image, Jpeg, Photo, ReusingDecoder, decode_photo, encode_jpeg
+from ..normalize import Labels, View, normalize_faces
+from ..shards.sample import Sample, content_hash
+from ..sources.base import Crop, Entry, Filtered, Frame, Skip, Source, require_finite
+from ..sources.download import UNDECODABLE, BadFile
 
 GEOMETRY_BATCH, MAX_BATCH_BYTES = 32, 64 * 1024**2
 MIN_LENGTH = 1e-3

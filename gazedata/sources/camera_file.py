@@ -11,11 +11,10 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from .camera import Camera
-from .errors import GazekitError
-from .geometry import FloatArray
-from .inputs import read_text, read_zip
-from .optics import CalibratedCamera, field_of_view_deg
+from ..camera import CalibratedCamera, Camera, field_of_view_deg
+from ..common.errors import GazekitError
+from ..common.inputs import read_text, read_zip
+from ..geometry import FloatArray
 
 MAX_TEXT_BYTES, MAX_NPZ_BYTES = 1024**2, 64 * 1024**2
 MAX_YAML_DEPTH, MAX_YAML_ITEMS = 20, 100_000

@@ -17,11 +17,11 @@ from typing import Any, TypeVar
 
 import cv2
 
-from .errors import GazekitError, UsageError, counted, missing_extra
-from .files import partial_path, remove_partial_files
-from .progress import note
-from .sources.download import Download
-from .workers import library_versions
+from ..common.errors import GazekitError, UsageError, counted, missing_extra
+from ..common.files import partial_path, remove_partial_files
+from ..common.workers import library_versions
+from ..progress import note
+from ..sources.download import RawStore
 
 try:
     import distributed
@@ -44,7 +44,7 @@ class Needs:
     """What a worker must have. Its methods run there."""
 
     versions: dict[str, str]
-    download: Download
+    download: RawStore
     marker: Path
     """A new file in the output folder: a folder of the same name on another disk lacks it."""
 
@@ -81,7 +81,7 @@ class _CheckingExecutor(Executor):
 
 
 @contextmanager
-def cluster_pool(address: str, download: Download, out: Path) -> Iterator[Executor]:
+def cluster_pool(address: str, download: RawStore, out: Path) -> Iterator[Executor]:
     """The workers of the scheduler at `address`, for jobs that read `download` and write to `out`.
 
     Dask runs a dead worker's jobs again elsewhere. The caller must hold the folder `out`.

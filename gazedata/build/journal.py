@@ -9,11 +9,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import GazekitError
-from ..files import write_atomically, writing
-from ..records import digest, parse, require_same, to_json
+from ..common.errors import GazekitError
+from ..common.files import write_atomically, writing
+from ..common.serialization import digest, parse, require_same, to_json
+from ..shards.manifest import JOURNAL_NAME, MANIFEST_NAME, Dataset, Settings, Shard, read_manifest
 from ..sources.base import Skip
-from .manifest import JOURNAL_NAME, MANIFEST_NAME, Dataset, Settings, Shard, read_manifest
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from gazedata.shards.index import Mask, Shards
-from gazedata.shards.manifest import Dataset
+from .index import Mask, Shards
+from .manifest import Dataset
 
 
 def name_key(subject: str) -> str:

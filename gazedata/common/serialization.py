@@ -47,13 +47,13 @@ def _adapter(kind: type) -> Any:
     return TypeAdapter(kind)
 
 
-def seal(record: object, format_version: int) -> str:
+def dump_json(record: object, format_version: int) -> str:
     """The text of a document that `unseal` reads: a version, a checksum, and the record."""
     head = {"format_version": format_version, "checksum": digest(record)}
     return to_json(head | _fields(record), indent=1) + "\n"
 
 
-def unseal(kind: type[Record], path: Path, format_version: int, remedy: str) -> Record:
+def load_json(kind: type[Record], path: Path, format_version: int, remedy: str) -> Record:
     """Read a sealed document, refusing one that is newer than `format_version` or altered."""
     try:
         if path.stat().st_size > MAX_DOCUMENT_BYTES:

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 from collections.abc import Collection, Iterable
 
 # Controls, line separators, the marks that reorder text, and bytes that were not valid in a name.
@@ -65,3 +66,9 @@ def shortlist(names: Iterable[str], limit: int = 8) -> str:
     listed = list(names)
     rest = f" and {len(listed) - limit:,} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + rest
+
+
+def fold_name(typed: str) -> str:
+    """Without case or invisible marks: Anna and anna must not land in two splits."""
+    spaced = " ".join(unicodedata.normalize("NFKC", typed).casefold().split())
+    return "".join(filter(str.isprintable, spaced))

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..errors import GazekitError, missing_extra
+from ..common.errors import GazekitError, missing_extra
 from ..images import Image
 from .base import Landmarks, Square
 from .mesh import MeshFinder

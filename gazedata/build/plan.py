@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from .errors import GazekitError
-from .sources.base import Entry, Skip, Source, make_key
+from ..common.errors import GazekitError
+from ..sources.base import Entry, Skip, Source, make_key
 
 SHARD_ENTRIES = 500
 MAX_FRAMES = 2_000_000  # ETH-XGaze has 1,083,492.
@@ -18,7 +18,7 @@ _STABLE_MARSHAL = 2  # Later versions also record which objects are shared.
 
 
 @dataclass(frozen=True)
-class Share:
+class ShardPlan:
     """One shard's entries, packed: as objects, a million of them would take 400 MB."""
 
     count: int
@@ -53,9 +53,9 @@ def _builtin(value: Any, place: str) -> Any:
     )
 
 
-def plan_shards(source: Source) -> tuple[dict[str, Share], list[Skip]]:
+def plan_shards(source: Source) -> tuple[dict[str, ShardPlan], list[Skip]]:
     """Each shard's name and share, and the frames that the listing alone rules out."""
-    shares: dict[str, list[Share]] = defaultdict(list)
+    shares: dict[str, list[ShardPlan]] = defaultdict(list)
     waiting, skips, keys = defaultdict(list), [], set()
     for count, entry in enumerate(source.entries(), start=1):
         if count > MAX_FRAMES:
@@ -71,9 +71,9 @@ def plan_shards(source: Source) -> tuple[dict[str, Share], list[Skip]]:
             keys.add(entry.key)
             waiting[group := make_key(entry.group)].append(entry)
             if len(waiting[group]) == SHARD_ENTRIES:
-                shares[group].append(Share.of(waiting.pop(group)))
+                shares[group].append(ShardPlan.of(waiting.pop(group)))
     for group, entries in waiting.items():
-        shares[group].append(Share.of(entries))
+        shares[group].append(ShardPlan.of(entries))
     plan = {
         f"{group}-{number:06d}.tar": share
         for group in sorted(shares)

@@ -12,13 +12,12 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from ..common.errors import GazekitError, fold_name, shortlist
+from ..common.inputs import read_text
+from ..geometry import FloatArray, angles_to_gaze, axis_rotation, euler_to_rotation
+from ..normalize import Face, Labels
+from ..screen import Screen
 from . import workbook
-from .errors import GazekitError, shortlist
-from .geometry import FloatArray, angles_to_gaze, axis_rotation, euler_to_rotation
-from .inputs import read_text
-from .names import fold_name
-from .normalize import Face, Labels
-from .screen import Screen
 
 Names = tuple[str, ...]
 Line = tuple[str, list[str]]
@@ -110,7 +109,7 @@ class Row(NamedTuple):
         return screen.in_camera_mm(numbers * (screen.mm_per_px if self.label == SCREEN_PX else 1))
 
 
-def read_sheet(path: Path, *, needs_camera_gaze: bool = True) -> list[Row]:
+def read_label_table(path: Path, *, needs_camera_gaze: bool = True) -> list[Row]:
     """Every row, or an error that names the first wrong line.
 
     Without `needs_camera_gaze`, a row may have only a head pose, or be a normalized face.

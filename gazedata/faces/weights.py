@@ -12,8 +12,8 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from ..errors import GazekitError
-from ..files import cache_folder, write_atomically
+from ..common.errors import GazekitError
+from ..common.files import cache_folder, write_atomically
 from ..progress import note
 
 DETECTOR, MESH = "face_detection_short_range.tflite", "face_landmark.tflite"

@@ -10,15 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
-from .convert import convert
-from .errors import GazekitError, UsageError, counted, shortlist
-from .files import claim_folder, write_atomically, write_csv
-from .plan import Share, plan_shards
-from .progress import note, progress
-from .records import seal
-from .shards.journal import Journal, Outcome
-from .shards.losses import Identity, lost_samples
-from .shards.manifest import (
+from ..common.errors import GazekitError, UsageError, counted, shortlist
+from ..common.files import lock_output_dir, write_atomically, write_csv
+from ..common.serialization import dump_json
+from ..common.signals import deferred_interrupts
+from ..common.workers import library_versions, worker_pool
+from ..progress import note, progress
+from ..shards.manifest import (
     FORMAT_VERSION,
     JOURNAL_NAME,
     MANIFEST_NAME,
@@ -31,8 +29,8 @@ from .shards.manifest import (
     Shard,
     label_bit,
 )
-from .shards.sample import Sample
-from .shards.staging import (
+from ..shards.sample import Sample
+from ..shards.staging import (
     STAGED_PREFIX,
     find_whole,
     is_foreign,
@@ -41,11 +39,14 @@ from .shards.staging import (
     remove_staged,
     rename_all,
 )
-from .shards.writer import write_shard
-from .sources import dataset_name, open_source, rendering_seed
-from .sources.base import Entry, Preset, Skip, Source
-from .sources.download import UNREADABLE
-from .workers import library_versions, signals_deferred, worker_pool
+from ..shards.writer import write_shard
+from ..sources import dataset_name, open_source, rendering_seed
+from ..sources.base import Entry, Preset, Skip, Source
+from ..sources.download import UNREADABLE
+from .convert import convert
+from .journal import Journal, Outcome
+from .losses import Identity, lost_samples
+from .plan import ShardPlan, plan_shards
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Job:
 
     path: Path
     source: Source
-    share: Share
+    share: ShardPlan
     settings: Settings
     versions: dict[str, str]
     earlier: list[Outcome]
@@ -150,7 +151,7 @@ def normalize_dataset(
         note(f"{source.download}: {remark}")
     plan, skips = plan_shards(source)
 
-    with claim_folder(folder, MANIFEST_NAME, JOURNAL_NAME):
+    with lock_output_dir(folder, MANIFEST_NAME, JOURNAL_NAME):
         journal, versions = Journal(folder, origin, settings), library_versions()
         held = journal.held()
         if not prune:
@@ -185,7 +186,7 @@ def normalize_dataset(
     return Summary(manifest, damaged, len(written), len(removed), len(lost), comparability)
 
 
-def _refuse_other_subjects(folder: Path, held: Sequence[Shard], plan: dict[str, Share]) -> None:
+def _refuse_other_subjects(folder: Path, held: Sequence[Shard], plan: dict[str, ShardPlan]) -> None:
     """This loss can be seen before any work is done."""
     subjects = {group.subject for shard in held for group in shard.groups}
     if subjects and not any(share.subjects & subjects for share in plan.values()):
@@ -196,7 +197,7 @@ def _refuse_other_subjects(folder: Path, held: Sequence[Shard], plan: dict[str, 
         )
 
 
-def _claim_names(folder: Path, journal: Journal, plan: dict[str, Share]) -> None:
+def _claim_names(folder: Path, journal: Journal, plan: dict[str, ShardPlan]) -> None:
     """Record the planned names as ours, unless a file that gazekit did not write has one."""
     tars = folder.glob("*.tar")
     others = {path.name for path in tars if path.name not in journal.files or is_foreign(path)}
@@ -215,7 +216,7 @@ def _pool(
 ) -> AbstractContextManager[Executor]:
     if scheduler is None:
         return worker_pool(workers, jobs)
-    from .cluster import cluster_pool  # An extra, and slow to import.
+    from .cluster import cluster_pool
 
     return cluster_pool(scheduler, source.download, folder)
 
@@ -304,7 +305,7 @@ def _switch(
     folder: Path, journal: Journal, manifest: Manifest, outcomes: list[Outcome], skips: list[Skip]
 ) -> None:
     """Make `manifest` the folder's."""
-    path, content = folder / MANIFEST_NAME, seal(manifest, FORMAT_VERSION).encode()
+    path, content = folder / MANIFEST_NAME, dump_json(manifest, FORMAT_VERSION).encode()
     if len(content) > MAX_MANIFEST_BYTES:
         raise GazekitError(
             f"{path} would be above the limit of {MAX_MANIFEST_BYTES >> 20} MiB. "
@@ -318,7 +319,7 @@ def _switch(
     if not (path.exists() and path.read_bytes() == content):
         write_atomically(staged, content)
         renames.append((staged, path))
-    with signals_deferred():
+    with deferred_interrupts():
         rename_all(renames)
     journal.rewrite((shard.name for shard in manifest.shards), outcomes)
     remove_staged(folder)

@@ -87,7 +87,7 @@ def _inert(cell: object) -> object:
 
 
 @contextmanager
-def claim_folder(folder: Path, *markers: str, wait_s: float = 0) -> Iterator[None]:
+def lock_output_dir(folder: Path, *markers: str, wait_s: float = 0) -> Iterator[None]:
     """Hold `folder` for one writer. It must be new, empty, or hold gazekit's own `markers`."""
     from filelock import FileLock, Timeout  # Slow to import, and worker processes never lock.
 
