@@ -19,6 +19,14 @@ MAX_SKEW, MAX_TANGENTIAL = 0.05, 0.1
 MAX_DISTORTION = 0.3
 """How far a lens may move a point, as a fraction of its distance from the principal point."""
 
+USUAL_FOV_DEG = 65.0
+"""Across an image's longer side: that of MPIIFaceGaze's laptop cameras."""
+MIN_FOV_DEG, MAX_FOV_DEG = 1, 150
+MAX_FISHEYE_FOV_DEG = 450
+"""A circular image may fill only half of the frame's longer side."""
+MAX_OFF_CENTER = 0.1
+"""A principal point further than this fraction of a side from the middle is for another size."""
+
 STRIDE_PX = 32
 """Gaze models take crops whose side is a multiple of this."""
 
@@ -90,6 +98,11 @@ class Camera:
         moved = undistort(points_px, self.matrix, self.distortion, P=self.matrix)
         return np.asarray(moved, np.float64).reshape(-1, 2)
 
+    def rays(self, points_px: FloatArray) -> FloatArray:
+        """The directions (N, 3) of pixels (N, 2), each with z = 1."""
+        homogeneous = np.column_stack([self.undistort(points_px), np.ones(len(points_px))])
+        return homogeneous @ np.linalg.inv(self.matrix).T
+
 
 @dataclass(frozen=True)
 class Framing:
@@ -121,15 +134,6 @@ class Framing:
     def camera(self) -> Camera:
         """The virtual camera, which looks at the crop's centre from 600 mm."""
         return Camera.aimed_at(np.full(2, self.size_px / 2), self.px_per_mm)
-
-
-USUAL_FOV_DEG = 65.0
-"""Across an image's longer side: that of MPIIFaceGaze's laptop cameras."""
-MIN_FOV_DEG, MAX_FOV_DEG = 1, 150
-MAX_FISHEYE_FOV_DEG = 450
-"""A circular image may fill only half of the frame's longer side."""
-MAX_OFF_CENTER = 0.1
-"""A principal point further than this fraction of a side from the middle is for another size."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""JPEG bytes to RGB arrays and back. Bad bytes raise ValueError."""
+"""Image files to RGB arrays and back: a dataset's JPEGs, and a user's photos in any format.
+
+The decoders raise ValueError for bad bytes.
+"""
 
 import io
 import warnings
@@ -18,7 +21,10 @@ Image = NDArray[Any]
 """(height, width, 3) uint8 RGB."""
 
 MAX_IMAGE_PIXELS = 64_000_000
+MAX_PHOTO_BYTES = 256 * 1024**2
 JPEG_QUALITY = 95
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF")
+SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
 
 
 @dataclass(frozen=True)
@@ -68,11 +74,6 @@ class ReusingDecoder:
         return simplejpeg.decode_jpeg(jpeg.content, "RGBX", buffer=self._buffer, strict=True)
 
 
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF")
-SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
-MAX_PHOTO_BYTES = 256 * 1024**2
-
-
 @dataclass(frozen=True)
 class Photo:
     """Bytes for `decode_photo`, which take far less memory than their pixels."""
@@ -83,7 +84,7 @@ class Photo:
 
 
 def decode_photo(content: bytes) -> Image:
-    """Rotated as its EXIF tag says, without alpha, in 8 bits. Bad bytes raise ValueError."""
+    """Rotated as its EXIF tag says, without alpha, in 8 bits."""
     _check_header(content)
     try:
         image = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR)

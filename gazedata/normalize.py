@@ -133,6 +133,22 @@ def normalize_faces(faces: Sequence[Face], framing: Framing) -> list[View]:
     return views
 
 
+def frame_faces(faces: Sequence[Face], framing: Framing) -> list[View]:
+    """Normalize faces whose centres are true, for a framing that may be aimed below them.
+
+    In such a dataset the offset came with the face boxes; here it has to be put in.
+    """
+    views = normalize_faces(faces, framing)
+    if not framing.below_center_mm:
+        return views
+    turns = np.array([view.labels.camera_to_normalized for view in views])
+    lowered = [
+        replace(face, center_mm=face.position_mm + framing.below_center_mm * down)
+        for face, down in zip(faces, turns[:, 1], strict=True)
+    ]
+    return normalize_faces(lowered, framing)
+
+
 def normalizing_rotation(center_mm: FloatArray, head_rotation: FloatArray) -> FloatArray:
     """Rotations (..., 3, 3) that aim the camera at face centres (..., 3) and remove the roll.
 
@@ -199,19 +215,3 @@ def _warp(image: Image, camera: Camera, homography: FloatArray, size_px: int) ->
         camera.matrix, camera.distortion, homography @ camera.matrix, np.eye(3), size, cv2.CV_32FC1
     )
     return cv2.remap(image, columns, rows, cv2.INTER_LINEAR)
-
-
-def frame_faces(faces: Sequence[Face], framing: Framing) -> list[View]:
-    """Normalize faces whose centres are true, for a framing that may be aimed below them.
-
-    In such a dataset the offset came with the face boxes; here it has to be put in.
-    """
-    views = normalize_faces(faces, framing)
-    if not framing.below_center_mm:
-        return views
-    turns = np.array([view.labels.camera_to_normalized for view in views])
-    lowered = [
-        replace(face, center_mm=face.position_mm + framing.below_center_mm * down)
-        for face, down in zip(faces, turns[:, 1], strict=True)
-    ]
-    return normalize_faces(lowered, framing)

@@ -15,7 +15,7 @@ from scipy.spatial.transform import Rotation
 from gazedata import Framing, Sample, UsageError, inspect_shards, normalize_dataset, open_shards
 from gazedata.common.serialization import dump_json
 from gazedata.images import encode_jpeg
-from gazedata.inspection import angles
+from gazedata.inspection import summary
 from gazedata.inspection.report import direction_maps
 from gazedata.normalize import Labels
 from gazedata.shards.manifest import FORMAT_VERSION, OPTIONAL_LABELS, Dataset, Manifest, Settings
@@ -116,7 +116,7 @@ def test_a_pattern_counts_only_its_shards(folder):
 
 
 def test_a_large_folder_is_subsampled_evenly_and_says_so(folder, monkeypatch):
-    monkeypatch.setattr(angles, "MAX_MEASURED", 7)
+    monkeypatch.setattr(summary, "MAX_MEASURED", 7)
     text = inspect(folder).stdout  # Samples 1, 4, ..., 19.
     assert "an even subsample of 7" in text
     assert {"gaze pitch 1.00 1.90 10.00 18.10 19.00", "Samples 21 from 3 subjects"} <= {
@@ -176,7 +176,7 @@ def test_the_page_in_a_browser(folder, tmp_path):
 def test_a_map_shows_a_direction_where_it_points(tmp_path):
     write_folder(tmp_path, [sample(n, "ann", gaze_deg=(11, 41)) for n in range(3)])
     figure = Figure()
-    direction_maps(angles.measure_angles(open_shards(tmp_path))).draw(figure)
+    direction_maps(summary.measure_angles(open_shards(tmp_path))).draw(figure)
     (axes,) = figure.axes
     counts, corners = axes.collections[0].get_array(), axes.collections[0].get_coordinates()
     ((row, column),) = np.argwhere(counts.filled(0) == 3)

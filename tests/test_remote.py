@@ -16,7 +16,7 @@ import pytest
 
 import gazetrain
 from gazedata import GazekitError, UsageError, fetch_shards, open_shards
-from gazedata.shards import transfer
+from gazedata.shards.remote import ATTEMPTS
 from support.commands import PATIENCE_S, finish, run, start
 from support.loopback import unused_port
 from support.rendered import TINY, TINY_FLAGS
@@ -57,7 +57,7 @@ class Handler(BaseHTTPRequestHandler):
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("GAZEKIT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(transfer, "FIRST_PAUSE_S", 0)
+    monkeypatch.setattr("gazedata.shards.remote.FIRST_PAUSE_S", 0)
     return tmp_path / "cache"
 
 
@@ -186,7 +186,7 @@ def test_a_shard_is_fetched_when_it_is_first_read(server, people):
 @pytest.mark.parametrize("fault", ["dropped", "busy", "silent", "altered"])
 def test_a_passing_fault_is_retried(server, people, cache, fault, monkeypatch):
     if fault == "silent":
-        monkeypatch.setattr(transfer, "TIMEOUT_S", 1)
+        monkeypatch.setattr("gazedata.shards.remote.TIMEOUT_S", 1)
     server.faults = {P01: [fault], "manifest.json": ["dropped"]}
     run("inspect", f"{server.url}/{P01}")
     assert Counter(server.requests) == {P01: 2, "manifest.json": 2}
@@ -207,7 +207,7 @@ def test_a_bad_shard_is_an_error_and_never_stays(server, cache, fault, message):
     error = run("inspect", f"{server.url}/{P01}", status=1).stderr.splitlines()[-1]
     assert error.startswith(f"Error: {server.url}/{P01} ")
     assert message in error
-    assert fetched(server) == [P01] * transfer.ATTEMPTS
+    assert fetched(server) == [P01] * ATTEMPTS
     assert cached(cache) == []
 
 

@@ -51,7 +51,7 @@ def convert(source: Source, entries: Sequence[Entry], framing: Framing) -> Itera
 
 
 def _raw_content(item: Frame | Crop) -> memoryview:
-    raw = item.jpeg if isinstance(item, Frame) else item.picture
+    raw = item.jpeg if isinstance(item, Frame) else item.image
     return (
         np.ascontiguousarray(raw).data if isinstance(raw, np.ndarray) else memoryview(raw.content)
     )
@@ -71,15 +71,14 @@ def _cut(frame: Frame, view: View, mirrored: bool, decode: ReusingDecoder) -> tu
 
 
 def _resize(crop: Crop, size_px: int, decode: ReusingDecoder) -> bytes:
-    picture = crop.picture
-    image = _pixels(picture, decode)
+    image = _pixels(crop.image, decode)
     height, width = image.shape[:2]
     if height != width:
         raise ValueError(f"{width}x{height} is not a square face")
     if width != size_px:
         method = cv2.INTER_AREA if width > size_px else cv2.INTER_LINEAR
         return encode_jpeg(cv2.resize(image, (size_px, size_px), interpolation=method))
-    return picture.content if isinstance(picture, Jpeg) else encode_jpeg(image)
+    return crop.image.content if isinstance(crop.image, Jpeg) else encode_jpeg(image)
 
 
 def _load(source: Source, entry: Entry) -> Frame | Crop:

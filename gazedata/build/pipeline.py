@@ -16,36 +16,27 @@ from ..common.serialization import dump_json
 from ..common.signals import deferred_interrupts
 from ..common.workers import library_versions, worker_pool
 from ..progress import note, progress
+from ..shards.local import STAGED_PREFIX, candidate_paths, find_intact
 from ..shards.manifest import (
     FORMAT_VERSION,
     JOURNAL_NAME,
     MANIFEST_NAME,
-    MAX_MANIFEST_BYTES,
     OPTIONAL_LABELS,
     SKIPPED_NAME,
     Dataset,
     Manifest,
     Settings,
     Shard,
+    check_manifest_size,
     label_bit,
 )
 from ..shards.sample import Sample
-from ..shards.staging import (
-    STAGED_PREFIX,
-    find_whole,
-    is_foreign,
-    places,
-    plan_switch,
-    remove_staged,
-    rename_all,
-)
-from ..shards.writer import write_shard
+from ..shards.writer import is_foreign, plan_switch, remove_staged, rename_all, write_shard
 from ..sources import dataset_name, open_source, rendering_seed
 from ..sources.base import Entry, Preset, Skip, Source
 from ..sources.download import UNREADABLE
 from .convert import convert
-from .journal import Journal, Outcome
-from .losses import Identity, lost_samples
+from .journal import Identity, Journal, Outcome, lost_samples
 from .plan import ShardPlan, plan_shards
 
 
@@ -102,7 +93,7 @@ def _still_holds(outcome: Outcome, inputs: str, folder: Path) -> bool:
     # A read can fail for a passing reason, which leaves no mark on the file.
     if outcome.inputs != inputs or any(skip.reason == UNREADABLE for skip in outcome.skips):
         return False
-    return outcome.shard is None or find_whole(folder, outcome.shard) is not None
+    return outcome.shard is None or find_intact(folder, outcome.shard) is not None
 
 
 def normalize_dataset(
@@ -147,7 +138,7 @@ def normalize_dataset(
     seed = rendering_seed(source.download)
     licence = source.licence if seed is None else "no dataset's terms apply: the faces are rendered"
     origin = Dataset(name, source.title, source.family, licence, seed, source.already_cut)
-    for remark in source.passed_over():
+    for remark in source.listing_notes():
         note(f"{source.download}: {remark}")
     plan, skips = plan_shards(source)
 
@@ -201,7 +192,9 @@ def _claim_names(folder: Path, journal: Journal, plan: dict[str, ShardPlan]) -> 
     """Record the planned names as ours, unless a file that gazekit did not write has one."""
     tars = folder.glob("*.tar")
     others = {path.name for path in tars if path.name not in journal.files or is_foreign(path)}
-    needed = plan.keys() | {s.name for s in journal.held() if places(folder, s)[0].exists()}
+    needed = plan.keys() | {
+        s.name for s in journal.held() if candidate_paths(folder, s)[0].exists()
+    }
     folded = {name.lower() for name in needed}  # Some file systems ignore the letter case.
     if taken := [name for name in others if name.lower() in folded]:
         raise GazekitError(
@@ -238,7 +231,9 @@ def _run(
             if is_new and outcome.shard:
                 written.add(outcome.name)
                 if not (journal.manifest or job.earlier or job.path.exists()):
-                    rename_all([places(job.path.parent, outcome.shard)])  # It displaces nothing.
+                    rename_all(
+                        [candidate_paths(job.path.parent, outcome.shard)]
+                    )  # It displaces nothing.
             meter.advance(job.share.count)
     return [outcomes[job.path.name] for job in jobs], written
 
@@ -306,11 +301,7 @@ def _switch(
 ) -> None:
     """Make `manifest` the folder's."""
     path, content = folder / MANIFEST_NAME, dump_json(manifest, FORMAT_VERSION).encode()
-    if len(content) > MAX_MANIFEST_BYTES:
-        raise GazekitError(
-            f"{path} would be above the limit of {MAX_MANIFEST_BYTES >> 20} MiB. "
-            "Normalize the dataset in parts, each into its own folder."
-        )
+    check_manifest_size(path, len(content))
     renames = plan_switch(folder, manifest.shards, journal.files)
     # Both are written before the first rename, so that a full disk cannot stop the switch halfway.
     staged_skips, staged = (folder / (STAGED_PREFIX + n) for n in (SKIPPED_NAME, MANIFEST_NAME))

@@ -7,6 +7,7 @@ from pathlib import Path
 from .errors import UsageError
 
 END_BYTES = 64 * 1024
+SYNTH_MARKER_NAME = "gazekit-synth.json"
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ _MARKER_SIGNATURES = {
     ".journal.jsonl": rb"\A[0-9a-f]{64} \{",
     "commands.txt": rb"\Agazekit synth \w+ [^\n]*raw.(heads|training|unseen)'? --subjects \d+ ",
     "comparison.json": _VERSIONED + rb'"benchmarks": \[',
-    "gazekit-synth.json": rb'\A\{"dataset": "\w+", "seed": \d+, [^\n]*"finished": (true|false)',
+    SYNTH_MARKER_NAME: rb'\A\{"dataset": "\w+", "seed": \d+, [^\n]*"finished": (true|false)',
 }
 
 

@@ -56,7 +56,7 @@ def locate(landmarks: Landmarks, camera: Camera) -> Face | None:
     points_px = landmarks.points_px
     if not np.ptp(points_px, axis=0).min() > 0:
         return None
-    rays = _rays(points_px, camera)
+    rays = camera.rays(points_px)
     rotation = _rotation(landmarks.rigid_points_px, camera, rays.mean(0))
     center_mm = _translation_mm(_FROM_CENTER_MM @ rotation.T, rays)
     if not center_mm[2] > 0:
@@ -64,16 +64,10 @@ def locate(landmarks: Landmarks, camera: Camera) -> Face | None:
     return Face(camera, center_mm, rotation, eye_centers_px=points_px[:4].reshape(2, 2, 2).mean(1))
 
 
-def _rays(points_px: FloatArray, camera: Camera) -> FloatArray:
-    """The directions (N, 3) of pixels (N, 2), each with z = 1."""
-    homogeneous = np.column_stack([camera.undistort(points_px), np.ones(len(points_px))])
-    return homogeneous @ np.linalg.inv(camera.matrix).T
-
-
 def _rotation(rigid_points_px: FloatArray, camera: Camera, sight_line: FloatArray) -> FloatArray:
     """Lift the points to 3D along their rays, and align the model with them (Kabsch)."""
     aim = normalizing_rotation(sight_line, np.eye(3))  # Depths run along the line of sight.
-    rays = _rays(np.ascontiguousarray(rigid_points_px[:, :2]), camera) @ aim.T
+    rays = camera.rays(np.ascontiguousarray(rigid_points_px[:, :2])) @ aim.T
     distance_px = camera.matrix[0, 0] * (1 if camera.fisheye else np.linalg.norm(sight_line))
     points = rays / rays[:, 2:] * (distance_px + rigid_points_px[:, 2:])
     left, _, right = np.linalg.svd((points - points.mean(0)).T @ RIGID_POINTS_MM)

@@ -11,7 +11,7 @@ from ..geometry import FloatArray, facing_direction, unit
 from ..images import Image
 from ..normalize import Face, normalizing_rotation
 from .base import FaceFinder, Landmarks, Square
-from .mesh import MARGIN
+from .finders import MARGIN
 from .pose import locate
 
 MAX_FACES = 100
@@ -22,6 +22,13 @@ TILE_STEP = 2 / 3
 MIN_TILE_PX = 256
 FRAMES_A_LOOK = 4
 """While faces are followed, one window is searched for newcomers in this many frames."""
+
+MIN_OVERLAP = 0.25
+"""Intersection over union. It is low, as boxes range from the features alone to the whole head."""
+BOX_SIDE_MM = 160.0
+"""The longer side of the finder's own boxes."""
+PROFILE_SHIFT_MM, UPWARD_SHIFT_MM = 25.0, 6.0
+"""From a box's middle to the face centre: towards the nose in a full profile, and upwards."""
 
 
 def find_faces(finder: FaceFinder, image: Image) -> list[Landmarks]:
@@ -99,23 +106,20 @@ def _search(
     faces = list(known)
     for place in (place for window in windows for place in finder.detect(image, window)):
         is_new = len(faces) < MAX_FACES and not any(face.covers(place.center_px) for face in faces)
-        if is_new and (rough := finder.landmarks(image, place)):
-            # A second look, from the first one's landmarks, is what a video frame would get.
-            _add(faces, finder.landmarks(image, rough.surroundings))
+        if is_new:
+            _add(faces, _refined_landmarks(finder, image, place))
     return faces
+
+
+def _refined_landmarks(finder: FaceFinder, image: Image, place: Square) -> Landmarks | None:
+    """Two passes, so that a photo gets the same crop as a tracked video frame."""
+    rough = finder.landmarks(image, place)
+    return finder.landmarks(image, rough.surroundings) if rough else None
 
 
 def _add(faces: list[Landmarks], new: Landmarks | None) -> None:
     if new and not any(face.covers(new.surroundings.center_px) for face in faces):
         faces.append(new)
-
-
-MIN_OVERLAP = 0.25
-"""Intersection over union. It is low, as boxes range from the features alone to the whole head."""
-BOX_SIDE_MM = 160.0
-"""The longer side of the finder's own boxes."""
-PROFILE_SHIFT_MM, UPWARD_SHIFT_MM = 25.0, 6.0
-"""From a box's middle to the face centre: towards the nose in a full profile, and upwards."""
 
 
 def face_in_box(
@@ -135,8 +139,7 @@ def _look_at(finder: FaceFinder, image: Image, box_px: FloatArray) -> Landmarks 
     """The landmark network finds many faces that the detector misses, once it is told where."""
     corners_px = box_px.reshape(2, 2)
     place = Square(corners_px.mean(0), MARGIN * np.ptp(corners_px, axis=0).max())
-    rough = finder.landmarks(image, place)
-    found = finder.landmarks(image, rough.surroundings) if rough else None
+    found = _refined_landmarks(finder, image, place)
     return _best_match([found], box_px) if found else None
 
 
@@ -154,8 +157,7 @@ def _overlap(first_px: FloatArray, second_px: FloatArray) -> float:
 def _from_box_alone(box_px: FloatArray, camera: Camera, head_rotation: FloatArray | None) -> Face:
     left, top, right, bottom = box_px
     x, y = (left + right) / 2, (top + bottom) / 2
-    points_px = camera.undistort(np.array([[x, y], [left, y], [right, y], [x, top], [x, bottom]]))
-    rays = unit(np.column_stack([points_px, np.ones(5)]) @ np.linalg.inv(camera.matrix).T)
+    rays = unit(camera.rays(np.array([[x, y], [left, y], [right, y], [x, top], [x, bottom]])))
     side_rad = np.linalg.norm(rays[[1, 3]] - rays[[2, 4]], axis=1).max()
     right_axis, down_axis, _ = normalizing_rotation(rays[0], np.eye(3))
     sideways = 0 if head_rotation is None else facing_direction(head_rotation) @ right_axis

@@ -56,12 +56,8 @@ def _genuine_files(folder: Path) -> dict[str, bytes]:
         path.name: content
         for path in folder.rglob("*.tflite")
         if path.name in SHA256 and path.is_file() and path.stat().st_size <= MAX_FILE_BYTES
-        if _is_genuine(path.name, content := path.read_bytes())
+        if hashlib.sha256(content := path.read_bytes()).hexdigest() == SHA256[path.name]
     }
-
-
-def _is_genuine(name: str, content: bytes) -> bool:
-    return hashlib.sha256(content).hexdigest() == SHA256[name]
 
 
 def _fetch(folder: Path) -> None:

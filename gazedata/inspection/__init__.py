@@ -5,8 +5,7 @@ from pathlib import Path
 from ..common.errors import UsageError
 from ..common.ownership import INSPECTION_REPORT, require_replaceable
 from ..shards.index import fetch_shards, open_shards
-from .angles import measure_angles
-from .summary import Inspection, summarize
+from .summary import Inspection, measure_angles, summarize
 
 __all__ = ["Inspection", "inspect_shards"]
 

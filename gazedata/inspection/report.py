@@ -13,8 +13,7 @@ from ..geometry import FloatArray
 from ..pages import Block, Chart, Facts, Gallery, Note, Page, Paragraph, Portrait, Section
 from ..shards.index import Shards
 from ..shards.sample import Sample
-from .angles import DIRECTIONS, Angles, spread
-from .summary import Inspection
+from .summary import DIRECTIONS, Angles, Inspection, spread
 from .tables import count_tables, extent, facts, range_table
 
 SHEET_FACES = 24
@@ -22,6 +21,11 @@ FACES_AN_EXTREME = 3
 MAX_LISTED_SUBJECTS = 200
 MIN_SPAN_DEG = 0.5
 """An angle that varies less, such as a removed roll, has no extremes worth showing."""
+
+_REACHES_DEG = (15, 30, 45, 60, 90, 120, 180)
+_CELLS_DEG = (1, 1.5, 2.5, 3, 5, 7.5, 15)
+"""Each divides every reach."""
+_SHADES = LinearSegmentedColormap.from_list("samples", ["#c3daf2", "#3f83c9", "#0a1f4d"])
 
 
 def inspection_page(found: Inspection, shards: Shards, angles: Angles) -> Page:
@@ -106,12 +110,6 @@ def _portrait(sample: Sample, *caption: str) -> Portrait:
     return Portrait(
         sample.jpeg, "\n".join(caption), gazes, labels.head_rotation, labels.eye_centers_px
     )
-
-
-_REACHES_DEG = (15, 30, 45, 60, 90, 120, 180)
-_CELLS_DEG = (1, 1.5, 2.5, 3, 5, 7.5, 15)
-"""Each divides every reach."""
-_SHADES = LinearSegmentedColormap.from_list("samples", ["#c3daf2", "#3f83c9", "#0a1f4d"])
 
 
 def direction_maps(angles: Angles) -> Chart:

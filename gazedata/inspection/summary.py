@@ -1,16 +1,71 @@
-"""What an inspection finds, as plain data."""
+"""Counting the samples of shards and measuring their labels, as plain data."""
 
-from collections import Counter
 from dataclasses import dataclass
 from typing import Self, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ..geometry import FloatArray
+from ..geometry import FloatArray, facing_direction, gaze_to_angles
+from ..progress import progress
 from ..shards.index import Shards
-from ..shards.manifest import OPTIONAL_LABELS, Dataset, Group, Settings
-from ..sources.base import Split
-from .angles import Angles
+from ..shards.manifest import OPTIONAL_LABELS, Dataset, Group, Settings, count_samples
+from ..sources.base import SplitName
+
+DIRECTIONS = ("gaze", "head")
+"""What has a pitch and a yaw."""
+MAX_MEASURED = 200_000
+PROGRESS_STEP = 1_000
+
+Positions = NDArray[np.intp]
+
+
+@dataclass(frozen=True)
+class Angles:
+    positions: Positions
+    """(N,): the samples that were measured."""
+    degrees: dict[str, FloatArray]
+    """(N,) for each angle that any of them has, with NaN for those that lack it."""
+
+
+def spread(count: int, most: int) -> Positions:
+    """Up to `most` positions, evenly spaced over `count`."""
+    taken = min(count, most)
+    return (2 * np.arange(taken) + 1) * count // (2 * taken)
+
+
+def measure_angles(shards: Shards) -> Angles:
+    """Of all samples or, above `MAX_MEASURED`, of an even subsample."""
+    positions = spread(len(shards), MAX_MEASURED)
+    gazes, heads = np.full((len(positions), 3), np.nan), np.full((len(positions), 3, 3), np.nan)
+    with progress("Reading labels", len(positions), "samples") as meter:
+        for row, position in enumerate(positions.tolist()):
+            labels = shards[position].labels
+            if labels.gaze is not None:
+                gazes[row] = labels.gaze
+            if labels.head_rotation is not None:
+                heads[row] = labels.head_rotation
+            if (row + 1) % PROGRESS_STEP == 0:
+                meter.advance(PROGRESS_STEP)
+    degrees = _label_angles_deg(gazes, heads)
+    return Angles(positions, {name: a for name, a in degrees.items() if not np.isnan(a).all()})
+
+
+def _label_angles_deg(gazes: FloatArray, heads: FloatArray) -> dict[str, FloatArray]:
+    """The angles (...) of gazes (..., 3) and of head rotations (..., 3, 3).
+
+    A head's pitch and yaw are those of its facing direction, and its roll is the turn about that
+    direction. 300W-LP's Euler angles would give an upright profile any pitch and roll.
+    """
+    gaze, facing = gaze_to_angles(gazes), gaze_to_angles(facing_direction(heads))
+    radians = {
+        "gaze_pitch": gaze.pitch_rad,
+        "gaze_yaw": gaze.yaw_rad,
+        "head_pitch": facing.pitch_rad,
+        "head_yaw": facing.yaw_rad,
+        "head_roll": np.arctan2(heads[..., 1, 0], heads[..., 1, 1]),
+    }
+    return {name: np.degrees(angle_rad) for name, angle_rad in radians.items()}
 
 
 @dataclass(frozen=True)
@@ -28,7 +83,7 @@ class Range:
 
 @dataclass(frozen=True)
 class SplitCount:
-    split: Split | None
+    split: SplitName | None
     samples: int
     subjects: int
     fewest: int
@@ -65,7 +120,8 @@ class Inspection:
 
 
 def summarize(shards: Shards, angles: Angles) -> Inspection:
-    manifest, groups = shards.manifest, _merged_groups(shards)
+    manifest, counts = shards.manifest, count_samples(shards.groups)
+    groups = tuple(Group(*key, counts[key]) for key in sorted(counts, key=lambda key: key[0]))
     can_level = shards.with_label("head_rotation") | shards.with_label("eye_centers_px")
     return Inspection(
         folder=str(shards.folder),
@@ -89,17 +145,9 @@ def summarize(shards: Shards, angles: Angles) -> Inspection:
     )
 
 
-def _merged_groups(shards: Shards) -> tuple[Group, ...]:
-    counts: Counter[tuple[str, Split | None]] = Counter()
-    for group in shards.groups:
-        counts[group.subject, group.split] += group.samples
-    groups = (Group(subject, split, samples) for (subject, split), samples in counts.items())
-    return tuple(sorted(groups, key=lambda group: group.subject))
-
-
 def _split_counts(groups: tuple[Group, ...]) -> tuple[SplitCount, ...]:
     return tuple(
         SplitCount(split, sum(sizes), len(sizes), sizes[0], sizes[len(sizes) // 2], sizes[-1])
-        for split in (*get_args(Split), None)
+        for split in (*get_args(SplitName), None)
         if (sizes := sorted(group.samples for group in groups if group.split == split))
     )

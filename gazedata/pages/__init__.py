@@ -6,10 +6,9 @@
 matplotlib and jinja2 are imported only when a page is rendered.
 """
 
-from .blocks import Block, Facts, Note, Page, Paragraph, Section, Table
+from .blocks import Block, Facts, Note, Page, Paragraph, Section, Table, render_page, write_page
 from .charts import COLORS, Chart
 from .gallery import Gallery, Portrait
-from .render import render_page, write_page
 
 __all__ = [
     "COLORS",

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 
 from ..common.errors import GazekitError, UsageError, fold_name, unknown_name
 from ..common.serialization import digest
-from ..sources.base import Split
+from ..sources.base import SplitName
+from .local import LocalFolder
 from .manifest import REBUILD, Manifest, Shard, label_bit
-from .remote import RemoteFolder, fetch_together
+from .remote import RemoteFolder, ShardFolder, fetch_together
 from .sample import Sample, content_hash
-from .store import LocalFolder, Store
 from .urls import parse_location
 
 Mask = NDArray[np.bool_]
@@ -30,7 +30,7 @@ class Shards:
     """The samples of one shard folder, or of some of its tar files, as a sequence."""
 
     def __init__(
-        self, folder: Store, manifest: Manifest, shards: Iterable[Shard], pattern: str = ""
+        self, folder: ShardFolder, manifest: Manifest, shards: Iterable[Shard], pattern: str = ""
     ) -> None:
         self.location = folder.location(pattern)
         """What opens these samples again."""
@@ -119,8 +119,8 @@ class Shards:
         return np.array([group.subject in wanted for group in self.groups])[self._group_of]
 
     def of_split(self, split: str | None) -> Mask:
-        if split is not None and split not in get_args(Split):
-            raise unknown_name("split", split, get_args(Split))
+        if split is not None and split not in get_args(SplitName):
+            raise unknown_name("split", split, get_args(SplitName))
         return np.array([group.split == split for group in self.groups])[self._group_of]
 
     def with_label(self, label: str) -> Mask:
@@ -166,7 +166,7 @@ def open_shards(location: str | Path, *, verify: bool = True, offline: bool = Fa
     return Shards(folder, manifest, chosen, pattern)
 
 
-def _matching(shards: tuple[Shard, ...], folder: Store, pattern: str) -> tuple[Shard, ...]:
+def _matching(shards: tuple[Shard, ...], folder: ShardFolder, pattern: str) -> tuple[Shard, ...]:
     if not _most_names(pattern) <= MAX_PATTERN_NAMES:
         raise UsageError(
             f"The braces in {folder}/{pattern} stand for more than {MAX_PATTERN_NAMES:,} names. "

@@ -3,6 +3,7 @@
 import base64
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from ..camera import Framing
 from ..common.errors import GazekitError
 from ..common.serialization import load_json
 from ..screen import Screen
-from ..sources.base import Preset, Split
+from ..sources.base import Preset, SplitName
 
 FORMAT_VERSION = 1
 MANIFEST_NAME, SKIPPED_NAME, JOURNAL_NAME = "manifest.json", "skipped.csv", ".journal.jsonl"
@@ -64,7 +65,7 @@ class Settings:
 @dataclass(frozen=True)
 class Group:
     subject: str
-    split: Split | None
+    split: SplitName | None
     samples: int
 
 
@@ -133,13 +134,24 @@ class Manifest:
             return 0
         return self.kept - max(self.labelled["head_rotation"], self.labelled["eye_centers_px"])
 
-    def counts(self) -> Counter[tuple[str, Split | None]]:
+    def counts(self) -> Counter[tuple[str, SplitName | None]]:
         """Samples by subject and split."""
-        counts: Counter[tuple[str, Split | None]] = Counter()
-        for shard in self.shards:
-            for group in shard.groups:
-                counts[group.subject, group.split] += group.samples
-        return counts
+        return count_samples(group for shard in self.shards for group in shard.groups)
+
+
+def count_samples(groups: Iterable[Group]) -> Counter[tuple[str, SplitName | None]]:
+    counts: Counter[tuple[str, SplitName | None]] = Counter()
+    for group in groups:
+        counts[group.subject, group.split] += group.samples
+    return counts
+
+
+def check_manifest_size(path: Path, size_bytes: int) -> None:
+    if size_bytes > MAX_MANIFEST_BYTES:
+        raise GazekitError(
+            f"{path} is above the limit of {MAX_MANIFEST_BYTES >> 20} MiB. "
+            "Normalize the dataset in parts, each into its own folder."
+        )
 
 
 def label_bit(label: str) -> int:
@@ -147,14 +159,9 @@ def label_bit(label: str) -> int:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    if (folder / MANIFEST_NAME).is_file():
-        remedy = f"Delete it. {REBUILD}"
-        if (folder / MANIFEST_NAME).stat().st_size > MAX_MANIFEST_BYTES:
-            raise GazekitError(
-                f"{folder / MANIFEST_NAME} is above the limit of {MAX_MANIFEST_BYTES >> 20} MiB. "
-                "Normalize the dataset in parts, each into its own folder."
-            )
-        return load_json(Manifest, folder / MANIFEST_NAME, FORMAT_VERSION, remedy)
+    if (path := folder / MANIFEST_NAME).is_file():
+        check_manifest_size(path, path.stat().st_size)
+        return load_json(Manifest, path, FORMAT_VERSION, f"Delete it. {REBUILD}")
     if (folder / JOURNAL_NAME).exists():
         raise GazekitError(f"{folder} is unfinished: it has no {MANIFEST_NAME}. {REBUILD}")
     raise GazekitError(

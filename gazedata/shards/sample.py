@@ -11,7 +11,7 @@ import numpy as np
 from ..common.errors import GazekitError
 from ..images import Image, decode_jpeg, jpeg_size_px
 from ..normalize import Labels
-from ..sources.base import Split
+from ..sources.base import SplitName
 
 BLOCK_BYTES = tarfile.BLOCKSIZE
 ARRAY_SHAPES = {
@@ -30,7 +30,7 @@ class Sample:
     jpeg: bytes
     source: str
     subject: str
-    split: Split | None
+    split: SplitName | None
     labels: Labels
     raw_hash: int | None = field(default=None, compare=False)
     """The raw image's `content_hash`, on its way to the manifest. The tar does not hold it."""

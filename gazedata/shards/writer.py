@@ -1,4 +1,7 @@
-"""Writing one shard, whole or not at all.
+"""Writing shards, and replacing a folder's shards so that its manifest is valid at every moment.
+
+New shards are staged under hidden names until all are complete. Then the old ones are staged, the
+new ones take their names, the manifest is replaced, and the staged files are deleted.
 
 The tar is built from `tarfile`'s headers because importing `webdataset` imports torch.
 """
@@ -7,18 +10,19 @@ import base64
 import hashlib
 import itertools
 import os
+import tarfile
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
-from ..common.files import partial_path, writing
-from ..sources.base import Split
+from ..common.files import partial_path, sha256_of, writing
+from ..sources.base import SplitName
+from .local import STAGED_PREFIX, candidate_paths, staged_path
 from .manifest import HASH_ROW, INDEX_ROW, OPTIONAL_LABELS, Group, Shard, label_bit
 from .sample import BLOCK_BYTES, Sample, content_hash
-from .staging import staged_path
 
 END_OF_TAR = bytes(2 * BLOCK_BYTES)
 
@@ -44,7 +48,7 @@ def write_shard(path: Path, samples: Iterable[Sample], staged: bool = False) -> 
 
 def _write(file: BinaryIO, name: str, samples: Iterable[Sample]) -> Shard:
     rows, hashes, sha256, end = [], [], hashlib.sha256(), 0
-    group_numbers: dict[tuple[str, Split | None], int] = {}
+    group_numbers: dict[tuple[str, SplitName | None], int] = {}
     for sample in samples:
         span = sample.to_tar()
         end += file.write(span)
@@ -66,3 +70,39 @@ def _write(file: BinaryIO, name: str, samples: Iterable[Sample]) -> Shard:
         index=base64.b64encode(np.array(rows, INDEX_ROW).tobytes()).decode(),
         image_hashes=base64.b64encode(np.array(hashes, HASH_ROW.base).tobytes()).decode(),
     )
+
+
+def plan_switch(
+    folder: Path, shards: Sequence[Shard], owned: Iterable[str]
+) -> list[tuple[Path, Path]]:
+    """The renames after which, of the files named `owned`, just `shards` are in view."""
+    moves = (candidate_paths(folder, shard) for shard in shards)
+    arriving = [(staged, own) for staged, own in moves if staged.exists()]
+    staying = {shard.name for shard in shards} - {own.name for _, own in arriving}
+    leaving = set(owned) - staying
+    paths = sorted(path for path in folder.glob("*.tar") if path.name in leaving)
+    return [(path, staged_path(path, sha256_of(path))) for path in paths] + arriving
+
+
+def rename_all(renames: Iterable[tuple[Path, Path]]) -> None:
+    for old, new in renames:
+        with writing(new):
+            old.replace(new)
+
+
+def remove_staged(folder: Path) -> None:
+    for path in folder.glob(f"{STAGED_PREFIX}*"):
+        path.unlink()
+
+
+def is_foreign(path: Path) -> bool:
+    """Whether another program wrote this. A file that is no tar at all may be a damaged shard."""
+    if not path.is_file():
+        return True
+    try:
+        with tarfile.open(path) as tar:
+            members = list(itertools.islice(tar, 2))
+    except (tarfile.TarError, EOFError):
+        return False
+    endings = zip(members, (".jpg", ".json"), strict=False)
+    return any(member.mtime or not member.name.endswith(ending) for member, ending in endings)

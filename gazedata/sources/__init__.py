@@ -1,10 +1,11 @@
-"""The raw formats, by name, and finding one's own folder within a download."""
+"""The raw formats, by name, and the search for a dataset's root folder within a download."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 from ..common.errors import GazekitError, UsageError, match_name, shortlist
+from ..common.ownership import SYNTH_MARKER_NAME
 from . import eth_xgaze, gaze360, gazehub, large_pose, mpii_normalized
 from .base import Source
 from .custom import Custom
@@ -22,7 +23,6 @@ SOURCES: dict[str, type[Source]] = {
     "custom": Custom,
 }
 SEARCH_DEPTH = 2
-RENDERED_MARKER = "gazekit-synth.json"
 
 
 def dataset_name(typed: str) -> str:
@@ -45,15 +45,15 @@ def open_source(
     if any(value is not None for value in rig.values()):
         raise UsageError("--camera, --fov and --screen belong to custom alone.")
     download = open_download(raw)
-    roots = _roots(kind, download)
+    roots = _find_roots(kind, download)
     if len(roots) > 1:
         raise GazekitError(
             f"{raw} holds {kind.title} in several folders: "
             f"{shortlist(root.prefix for root in roots)}. Name one of them."
         )
     if not roots:
-        unread = download.others("", ())
-        other = next((name for name in SOURCES if _roots(SOURCES[name], download)), None)
+        unread = download.unused_paths("", ())
+        other = next((name for name in SOURCES if _find_roots(SOURCES[name], download)), None)
         remedy = (
             f"It looks like {SOURCES[other].title}: normalize it as {other}."
             if other
@@ -67,14 +67,14 @@ def open_source(
 
 
 def rendering_seed(root: RawStore) -> int | None:
-    """The seed with which `gazekit synth` drew these faces, or None for a real dataset."""
-    if root.stamp(RENDERED_MARKER) is None:
+    """The seed with which `gazekit synth` rendered these faces, or None for a real dataset."""
+    if root.stamp(SYNTH_MARKER_NAME) is None:
         return None
     try:
-        marker = json.loads(root.read(RENDERED_MARKER, max_bytes=1024**2))
+        marker = json.loads(root.read(SYNTH_MARKER_NAME, max_bytes=1024**2))
         seed, finished = int(marker["seed"]), marker["finished"]
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
-        raise BadFile("unreadable marker of rendered data", RENDERED_MARKER) from None
+        raise BadFile("unreadable marker of rendered data", SYNTH_MARKER_NAME) from None
     if not finished:
         raise GazekitError(
             f"{root} is only partly rendered. Run its `gazekit synth` command again."
@@ -82,18 +82,18 @@ def rendering_seed(root: RawStore) -> int | None:
     return seed
 
 
-def _roots(kind: type[Source], download: RawStore) -> list[RawStore]:
+def _find_roots(kind: type[Source], download: RawStore) -> list[RawStore]:
     level = [download]
     for _ in range(SEARCH_DEPTH + 1):
-        roots, below = [], []
+        roots, subfolders = [], []
         for folder in level:
             try:
                 roots += [folder] if folder.find(kind.root_mark) else []
-                below += [folder.below(name[:-1]) for name in folder.names() if name[-1] == "/"]
+                subfolders += [folder.subfolder(n[:-1]) for n in folder.names() if n[-1] == "/"]
             except BadFile:  # Someone else's folder beside the dataset, such as lost+found.
                 if folder is download:
                     raise
         if roots:
             return roots
-        level = below
+        level = subfolders
     return []

@@ -1,4 +1,4 @@
-"""What every raw format gives: a list of entries, and a frame or a crop for each."""
+"""The interface of a raw format: it lists entries, and loads a frame or a crop for each."""
 
 import hashlib
 import re
@@ -17,7 +17,7 @@ from ..screen import Screen
 from .download import BadFile, RawStore
 
 Preset = Literal["normalized", "benchmark"]
-Split = Literal["train", "val", "test"]
+SplitName = Literal["train", "val", "test"]
 
 ABSENT_SUBJECT = "its folder is not in this download"
 MAX_MAGNITUDE = 1e9
@@ -36,18 +36,18 @@ class Entry(NamedTuple):
     group: str
     """Entries of one group share shards, which are named after it."""
     place: str
-    """Where its annotation stands, for messages."""
+    """The file and line of its annotation, for messages."""
     annotation: Any = None
     """Built-in values for `Source.load`, and no arrays. A shard is rebuilt when it changes."""
     needs: tuple[str, ...] = ()
     """The files that `Source.load` reads. A shard is rebuilt when they change, too."""
-    split: Split | None = None
+    split: SplitName | None = None
     mirrored: bool = False
-    """Whether to flip a `Frame` once it is cut."""
+    """Whether to flip a `Frame` after it is cropped."""
 
 
 class Frame(NamedTuple):
-    """A picture as the camera took it, and the face to cut from it."""
+    """An image as the camera took it, and the face to crop from it."""
 
     jpeg: Jpeg | Photo
     face: Face
@@ -56,7 +56,7 @@ class Frame(NamedTuple):
 class Crop(NamedTuple):
     """A square face that the dataset has already normalized. At most, it is resized."""
 
-    picture: Jpeg | Photo | Image
+    image: Jpeg | Photo | Image
     labels: Labels
 
 
@@ -88,9 +88,10 @@ class Source(ABC):
     framings: Mapping[Preset, Framing]
     """The presets that it offers, the default first."""
     already_cut = False
+    """Whether `load` returns a `Crop`."""
     follows_evaluation_lists = False
     root_mark: ClassVar[str]
-    """A pattern for `Download.find` that matches only in the dataset's own folder."""
+    """A pattern for `RawStore.find` that matches only in the dataset's own folder."""
     layout: ClassVar[str]
     """What that folder holds, in words."""
 
@@ -105,8 +106,8 @@ class Source(ABC):
         """The files and folders of the download that may hold data, and that `entries` omits."""
         return []
 
-    def passed_over(self) -> Iterator[str]:
-        """Sentences on what the user may expect to be read, and is not."""
+    def listing_notes(self) -> Iterator[str]:
+        """Notes for the user about data that is present but not read, or expected but absent."""
         if unread := self.unread():
             yield (
                 f"not read: {shortlist(unread, MAX_NAMED)}. {self.title} has {self.layout}, "
@@ -132,7 +133,7 @@ class Source(ABC):
 
 
 def require_finite(place: str, *arrays: Any) -> None:
-    """Refuse numbers that are not finite, or large enough to overflow later. None is let pass."""
+    """Refuse numbers that are not finite, or large enough to overflow later. None is ignored."""
     numbers = np.concatenate([values for values in arrays if values is not None], axis=None)
     if not np.abs(numbers).max() < MAX_MAGNITUDE:
         raise BadFile("non-finite number", place)

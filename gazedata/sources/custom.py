@@ -19,12 +19,12 @@ from ..images import Image, Photo, decode_photo
 from ..normalize import Face
 from ..progress import note
 from ..screen import Screen
-from .base import Crop, Entry, Filtered, Frame, Preset, Source, Split, make_key
+from .base import Crop, Entry, Filtered, Frame, Preset, Source, SplitName, make_key
 from .download import UNDECODABLE, BadFile, Folder
 from .label_table import Row, read_label_table
 from .rig import Rig, choose_optics, read_screen
 
-SPLITS: dict[str, Split] = {"train": "train", "val": "val", "validation": "val", "test": "test"}
+SPLITS: dict[str, SplitName] = {"train": "train", "val": "val", "validation": "val", "test": "test"}
 
 
 class Custom(Source):

@@ -66,7 +66,7 @@ class RawStore(ABC):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_listings"}
 
-    def below(self, folder: str) -> Self:
+    def subfolder(self, folder: str) -> Self:
         return replace(self, prefix=f"{self.prefix}{self.resolve(folder)}/")
 
     def names(self, folder: str = "") -> list[str]:
@@ -107,7 +107,7 @@ class RawStore(ABC):
             ]
         return found
 
-    def others(self, folder: str, used: Iterable[str]) -> list[str]:
+    def unused_paths(self, folder: str, used: Iterable[str]) -> list[str]:
         """What else a folder holds besides the paths `used`, less documents and scripts."""
         prefix = f"{self.resolve(folder)}/" if folder else ""
         names = (name for name in self.names(folder) if not _NO_DATA.fullmatch(name))

@@ -6,7 +6,7 @@ from typing import ClassVar
 from ..camera import Framing
 from ..geometry import FloatArray
 from ..normalize import Labels
-from .base import Preset, Split
+from .base import Preset, SplitName
 from .hdf5 import Hdf5Source, gaze_from, head_from
 
 
@@ -17,10 +17,10 @@ class EthXGaze(Hdf5Source):
     framings: Mapping[Preset, Framing] = {"normalized": Framing(correct_lens=False)}
     root_mark = r"train|test|test_person_specific/subject\d+\.h5"
     layout = "files such as train/subject0000.h5"
-    pictures_key = "face_patch"
+    images_key = "face_patch"
     label_shapes: ClassVar = {"face_gaze": (2,), "face_head_pose": (2,), "face_mat_norm": (3, 3)}
 
-    def split(self, name: str) -> Split:
+    def split(self, name: str) -> SplitName:
         return "train" if name.startswith("train/") else "test"
 
     def may_lack(self, name: str) -> bool:

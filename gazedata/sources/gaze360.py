@@ -7,14 +7,14 @@ import numpy as np
 from ..camera import Camera, Framing
 from ..geometry import FloatArray
 from ..normalize import Face
-from .base import ABSENT_SUBJECT, Entry, Frame, Preset, Skip, Source, Split, make_key
+from .base import ABSENT_SUBJECT, Entry, Frame, Preset, Skip, Source, SplitName, make_key
 from .download import BadFile
 from .matlab import MatlabFile
 
 METADATA = "metadata.mat"
 INDEX_KEYS = ("recording", "person_identity", "frame", "split")
 BOX_KEYS = tuple(f"person_{part}_bbox" for part in ("head", "face", "eye_left", "eye_right"))
-SPLITS: tuple[Split | None, ...] = ("train", "val", "test", None)
+SPLITS: tuple[SplitName | None, ...] = ("train", "val", "test", None)
 UNUSED_SPLIT = "the unused split"
 FACE_BOX_MM, FACE_BOX_BELOW_CENTER_MM = 150.0, 12.0
 """What the dataset's face detector boxes, on average."""
@@ -39,7 +39,7 @@ class Gaze360(Source):
 
     def unread(self) -> list[str]:
         recordings = MatlabFile(self.download, METADATA, "recordings").texts("recordings")
-        return self.download.others("imgs", (f"imgs/{name}" for name in recordings))
+        return self.download.unused_paths("imgs", (f"imgs/{name}" for name in recordings))
 
     def entries(self) -> Iterator[Entry | Skip]:
         recordings, indices, numbers = self._read_metadata()

@@ -13,7 +13,7 @@ import numpy as np
 from ..geometry import FloatArray, angles_to_gaze, axis_rotation
 from ..images import Image
 from ..normalize import Labels
-from .base import Crop, Entry, Source, Split, make_key
+from .base import Crop, Entry, Source, SplitName, make_key
 from .download import UNREADABLE, BadFile, RawStore
 
 SLICE_ROWS = 20
@@ -26,7 +26,7 @@ class Hdf5Source(Source):
     """Its files are those that `root_mark` matches, each named after its subject."""
 
     already_cut = True
-    pictures_key: ClassVar[str]
+    images_key: ClassVar[str]
     """Square BGR faces from 0 to 255, with the channels first or last."""
     label_shapes: ClassVar[dict[str, tuple[int, ...]]]
     """The other variables, and the shape of one row of each."""
@@ -40,7 +40,7 @@ class Hdf5Source(Source):
     def labels(self, row: dict[str, FloatArray]) -> Labels:
         """The labels in one row of those variables that the file has."""
 
-    def split(self, name: str) -> Split | None:
+    def split(self, name: str) -> SplitName | None:
         return None
 
     def may_lack(self, name: str) -> bool:
@@ -52,12 +52,14 @@ class Hdf5Source(Source):
         *above, _ = self.root_mark.split("/")
         folders = self.download.find(above[0]) if above else []
         used = [*files, *folders]
-        return [path for folder in ("", *folders) for path in self.download.others(folder, used)]
+        return [
+            path for folder in ("", *folders) for path in self.download.unused_paths(folder, used)
+        ]
 
     def entries(self) -> Iterator[Entry]:
         for name in self.download.find(self.root_mark):
             with self._variables(name) as variables:
-                count = len(variables[self.pictures_key])
+                count = len(variables[self.images_key])
             path, split, needs = PurePosixPath(name), self.split(name), (name,)
             subject, group = path.stem, make_key(str(path.with_suffix("")))
             for row in range(count):
@@ -70,13 +72,13 @@ class Hdf5Source(Source):
         if self._held != (name, start):
             self._slice, self._held = self._read_slice(name, start), (name, start)
         row = {key: self._slice[key][offset] for key in self._slice}
-        picture = _to_rgb(row.pop(self.pictures_key), entry.place)
+        picture = _to_rgb(row.pop(self.images_key), entry.place)
         return Crop(picture, self.labels({key: row[key].astype(np.float64) for key in row}))
 
     def _read_slice(self, name: str, start: int) -> dict[str, np.ndarray]:
         rows = slice(start, start + SLICE_ROWS)
         with self._variables(name) as variables:
-            count = len(variables[self.pictures_key])
+            count = len(variables[self.images_key])
             return {
                 key: values[rows] if len(values) == count else values[:, rows].T
                 for key, values in variables.items()
@@ -89,7 +91,7 @@ class Hdf5Source(Source):
 
         try:
             with self.download.open(name) as raw, h5py.File(raw) as file:
-                keys = (self.pictures_key, *self.label_shapes)
+                keys = (self.images_key, *self.label_shapes)
                 variables = {key: _variable(file, name, key) for key in keys}
                 self._check_shapes(name, variables)
                 yield {key: values for key, values in variables.items() if values is not None}
@@ -99,12 +101,12 @@ class Hdf5Source(Source):
             raise BadFile(UNREADABLE, name, str(error)) from None
 
     def _check_shapes(self, name: str, variables: dict[str, Any]) -> None:
-        count, *picture = getattr(variables[self.pictures_key], "shape", None) or (0,)
+        count, *picture = getattr(variables[self.images_key], "shape", None) or (0,)
         side = max(picture, default=0)
         is_square = picture in ([3, side, side], [side, side, 3])
         if not (is_square and 0 < count <= MAX_ROWS and side <= MAX_SIZE_PX):
             wanted = f"1 to {MAX_ROWS:,} square colour faces of at most {MAX_SIZE_PX} pixels"
-            raise BadFile(WRONG_VARIABLE, name, f"{self.pictures_key} must be {wanted}")
+            raise BadFile(WRONG_VARIABLE, name, f"{self.images_key} must be {wanted}")
         for key, row in self.label_shapes.items():
             if variables[key] is None and self.may_lack(name):
                 continue

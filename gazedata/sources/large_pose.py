@@ -50,7 +50,7 @@ class _LargePose(Source):
 
     def _others(self, folder: str, known: Sequence[str] = ()) -> list[str]:
         """What a folder of pairs holds besides them."""
-        others = self.download.others(folder, known)
+        others = self.download.unused_paths(folder, known)
         return [path for path in others if not path.lower().endswith((".jpg", ".mat"))]
 
     def _pairs(self, folder: str) -> Iterator[tuple[str, str, str]]:
@@ -77,10 +77,10 @@ class LargePose300W(_LargePose):
 
     def unread(self) -> list[str]:
         within = [path for folder in FOLDERS for path in self._others(folder)]
-        return self.download.others("", [*FOLDERS, "landmarks", "Code"]) + within
+        return self.download.unused_paths("", [*FOLDERS, "landmarks", "Code"]) + within
 
-    def passed_over(self) -> Iterator[str]:
-        yield from super().passed_over()
+    def listing_notes(self) -> Iterator[str]:
+        yield from super().listing_notes()
         if absent := [folder for folder in FOLDERS if not any(self._pairs(folder))]:
             yield (
                 f"{len(absent)} of {self.title}'s {len(FOLDERS)} folders are absent or hold no "

@@ -17,7 +17,7 @@ class MPIIFaceGazeNormalized(Hdf5Source):
     framings: Mapping[Preset, Framing] = {"normalized": Framing(correct_lens=False)}
     root_mark = r"p\d\d\.mat"
     layout = "the files p00.mat to p14.mat"
-    pictures_key = "Data/data"
+    images_key = "Data/data"
     label_shapes: ClassVar = {"Data/label": (16,)}
 
     def comparability(self, preset: Preset) -> str:

@@ -50,7 +50,7 @@ class MPIIFaceGaze(Source):
         """Only the error in millimetres needs them, so a download may lack their files."""
         screens: dict[str, Screen] = {}
         for subject in self._cameras:
-            folder = self.download.below(f"{subject}/Calibration")
+            folder = self.download.subfolder(f"{subject}/Calibration")
             try:
                 screens |= {subject: read_monitor(folder)} if folder.stamp(POSE_FILE) else {}
             except BadFile as bad:
@@ -58,7 +58,7 @@ class MPIIFaceGaze(Source):
         return screens
 
     def unread(self) -> list[str]:
-        return self.download.others("", self._cameras)
+        return self.download.unused_paths("", self._cameras)
 
     def comparability(self, preset: Preset) -> str | None:
         return None if preset == "benchmark" and self.follows_evaluation_lists else NOT_AS_PUBLISHED

@@ -4,23 +4,7 @@ They are the independent answer that the readers and the normalizer are tested a
 package shares no geometry with them.
 """
 
-from .dataset import DATASETS, MARKER_NAME, plan, synthesize, write_one_frame
-from .person import Person
+from .dataset import DATASETS, plan, synthesize
 from .render import render
-from .scene import FORWARD, Camera, Scene, turn
-from .shot import Shot
 
-__all__ = [
-    "DATASETS",
-    "FORWARD",
-    "MARKER_NAME",
-    "Camera",
-    "Person",
-    "Scene",
-    "Shot",
-    "plan",
-    "render",
-    "synthesize",
-    "turn",
-    "write_one_frame",
-]
+__all__ = ["DATASETS", "plan", "render", "synthesize"]

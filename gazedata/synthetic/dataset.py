@@ -8,20 +8,19 @@ from itertools import groupby
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from ..common.errors import GazekitError, UsageError, match_name
-from ..common.files import lock_output_dir, write_atomically
+from ..common.files import lock_output_dir, write_atomically, writing
+from ..common.ownership import SYNTH_MARKER_NAME
+from ..common.serialization import require_same
 from ..common.workers import worker_pool
 from ..progress import note, progress
 from .gaze360 import Gaze360Shot
 from .lp300w import LpShot
 from .mpiifacegaze import MpiiShot
-from .person import Person
-from .scene import unit
+from .scene import Avatar
 from .shot import Shot
 
-MARKER_NAME = "gazekit-synth.json"
 _LAYOUTS: dict[str, type[Shot]] = {
     "mpiifacegaze": MpiiShot,
     "gaze360": Gaze360Shot,
@@ -43,29 +42,23 @@ def synthesize(
     seed: int = 0,
     workers: int | None = None,
 ) -> Path:
-    """Render `frames` pictures of each subject into `folder`, which becomes the dataset's root.
+    """Render `frames` images of each subject into `folder`, which becomes the dataset's root.
 
     The same call again finishes an interrupted folder, and leaves a finished one alone.
     """
     name, root = _known_name(dataset), Path(folder)
     _check_numbers(name, subjects, frames, seed)
     settings = {"dataset": name, "seed": seed, "subjects": subjects, "frames": frames}
-    marker = root / MARKER_NAME
-    try:
-        with lock_output_dir(root, MARKER_NAME):
-            if _is_finished(marker, settings):
-                note(f"{root} is already rendered.")
-                return root
-            write_atomically(marker, json.dumps(settings | {"finished": False}) + "\n")
-            shots = plan(name, subjects=subjects, frames=frames, seed=seed)
-            _write_frames(root, shots, workers)
-            _LAYOUTS[name].write_index(root, shots)
-            write_atomically(marker, json.dumps(settings | {"finished": True}) + "\n")
-    except OSError as error:
-        raise GazekitError(
-            f"Cannot write {error.filename or root}: {error.strerror}. "
-            "Mend that and run the command again."
-        ) from error
+    marker = root / SYNTH_MARKER_NAME
+    with writing(root), lock_output_dir(root, SYNTH_MARKER_NAME):
+        if _is_finished(marker, settings):
+            note(f"{root} is already rendered.")
+            return root
+        write_atomically(marker, json.dumps(settings | {"finished": False}) + "\n")
+        shots = plan(name, subjects=subjects, frames=frames, seed=seed)
+        _write_frames(root, shots, workers)
+        _LAYOUTS[name].write_index(root, shots)
+        write_atomically(marker, json.dumps(settings | {"finished": True}) + "\n")
     return root
 
 
@@ -77,22 +70,8 @@ def plan(dataset: str, *, subjects: int = 15, frames: int = 100, seed: int = 0) 
     for index in range(subjects):
         identity = [zlib.crc32(name.encode()), seed, index]
         rng = np.random.default_rng([*identity, 1])
-        shots += _LAYOUTS[name].plan(index, Person.draw(identity), frames, rng)
+        shots += _LAYOUTS[name].plan(index, Avatar.draw(identity), frames, rng)
     return shots
-
-
-def write_one_frame(
-    dataset: str, folder: str | Path, person: Person, head_rotation: ArrayLike, gaze: ArrayLike
-) -> Shot:
-    """Write a dataset of one frame, with no marker, whose face lies on the camera's axis.
-
-    `head_rotation` (3, 3) and `gaze` (3,) are in the camera's frame.
-    """
-    layout = _LAYOUTS[_known_name(dataset)]
-    shot = layout.posed(person, np.array(head_rotation, float), unit(np.array(gaze, float)))
-    shot.write(Path(folder))
-    layout.write_index(Path(folder), [shot])
-    return shot
 
 
 def _known_name(dataset: str) -> str:
@@ -118,16 +97,7 @@ def _is_finished(marker: Path, settings: dict[str, object]) -> bool:
         return False
     except (ValueError, TypeError):
         raise GazekitError(f"{marker} is damaged. Name a new or empty folder.") from None
-    differences = [
-        f"{key} {earlier.get(key)}, not {value}"
-        for key, value in settings.items()
-        if earlier.get(key) != value
-    ]
-    if differences:
-        raise GazekitError(
-            f"{marker.parent} was rendered with {'; '.join(differences)}. "
-            "Use those settings, or name a new folder."
-        )
+    require_same(marker.parent, {key: earlier.get(key) for key in settings}, settings)
     return earlier.get("finished") is True
 
 

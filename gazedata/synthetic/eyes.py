@@ -4,10 +4,8 @@ import cv2
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from .curves import bell, blend, ramp
-from .head import Head
-from .person import Person
-from .scene import EYE_CENTERS_MM, LANDMARKS_MM, Floats, Pixels, Scene, unit
+from .head import Head, bell, blend, ramp
+from .scene import EYE_CENTERS_MM, LANDMARKS_MM, Avatar, Floats, RgbArray, Scene, unit
 
 EYEBALL_RADIUS_MM = 12.0
 EYEBALLS_MM = EYE_CENTERS_MM + np.array([0, 0, 6.5])
@@ -25,9 +23,9 @@ def optical_axes(scene: Scene) -> Floats:
 
 
 def draw_eyes(
-    picture: Pixels, scene: Scene, head: Head, texels: Floats, light: Pixels, lamp: Floats
+    image: RgbArray, scene: Scene, head: Head, texels: Floats, light: RgbArray, lamp: Floats
 ) -> None:
-    """Draw into `picture`, whose pixels show `texels` of the head.
+    """Draw into `image`, whose pixels show `texels` of the head.
 
     `light` maps the light on the head, 128 for full, and `lamp` points to it in the head's frame.
     """
@@ -46,7 +44,7 @@ def draw_eyes(
     axes = optical_axes(scene)
     blur_mm = 0.75 / scene.px_per_mm
     under_upper, over_lower = _lid_gaps_mm(scene.person, outwards[near], y[near], axes)
-    colors = _shade_lids(picture[rows, columns], outwards[near], under_upper, over_lower)
+    colors = _shade_lids(image[rows, columns], outwards[near], under_upper, over_lower)
     opening = ramp(np.minimum(under_upper, over_lower), -blur_mm, blur_mm)
     seen = np.flatnonzero(opening)
     if len(seen):
@@ -57,7 +55,7 @@ def draw_eyes(
         balls *= (0.55 + 0.45 * ramp(under_upper[seen], -0.5, 2.5))[:, None]
         balls *= look_up(light, texels[at][None])[0] / np.float32(128)
         colors[seen] = blend(colors[seen], balls, opening[seen])
-    picture[rows, columns] = np.clip(colors + 0.5, 0, 255)
+    image[rows, columns] = np.clip(colors + 0.5, 0, 255)
 
 
 def look_up(texture: np.ndarray, texels: Floats) -> np.ndarray:
@@ -66,7 +64,7 @@ def look_up(texture: np.ndarray, texels: Floats) -> np.ndarray:
 
 
 def _lid_gaps_mm(
-    person: Person, outwards: Floats, y: Floats, axes: Floats
+    person: Avatar, outwards: Floats, y: Floats, axes: Floats
 ) -> tuple[Floats, Floats]:
     """How far points lie below the upper lid and above the lower. The corners are at -1 and 1."""
     drop_mm = float(np.clip(EYEBALL_RADIUS_MM * axes[:, 1].mean(), -5, 6))
@@ -78,7 +76,9 @@ def _lid_gaps_mm(
     return y + upper, lower - y
 
 
-def _shade_lids(skin: Pixels, outwards: Floats, under_upper: Floats, over_lower: Floats) -> Floats:
+def _shade_lids(
+    skin: RgbArray, outwards: Floats, under_upper: Floats, over_lower: Floats
+) -> Floats:
     lashes = 0.8 * bell(under_upper + 0.4, 0.85) * (0.85 + 0.15 * outwards)
     crease = 0.22 * bell(under_upper + 3.2, 0.9)
     rim = 0.22 * bell(over_lower + 0.4, 0.8)

@@ -11,9 +11,8 @@ from typing import Self
 
 import numpy as np
 
-from .person import Person
 from .render import render
-from .scene import FACE_CENTER_MM, FORWARD, Camera, Floats, Scene, turn
+from .scene import FACE_CENTER_MM, FORWARD, Avatar, Camera, Floats, Scene, rotation_from_angles
 from .shot import Shot, draw_seed, write_jpeg, write_mat
 
 _FRAME_PX = np.array([3382, 4096])
@@ -32,17 +31,17 @@ _NO_BOX = np.full(4, -1.0)
 class Gaze360Shot(Shot):
     MAX_SUBJECTS = 1000
 
-    split: str = "train"
-    has_face: bool = True
-    has_eyes: tuple[bool, bool] = (True, True)
+    split: str
+    has_face: bool
+    has_eyes: tuple[bool, bool]
     """Whether each eye has a box, in the order of `Scene.eye_centers_px`."""
-    corner_px: tuple[int, int] = (1500, 1900)
+    corner_px: tuple[int, int]
     """Where the crop starts in the full frame."""
-    bearing_rad: tuple[float, float] = (0.0, 0.0)
+    bearing_rad: tuple[float, float]
     """The azimuth and the elevation of the eyes, seen from the rig."""
 
     @classmethod
-    def plan(cls, index: int, person: Person, frames: int, rng: np.random.Generator) -> list[Self]:
+    def plan(cls, index: int, person: Avatar, frames: int, rng: np.random.Generator) -> list[Self]:
         subject, split = f"rec_{index:03d}", _SPLIT_CYCLE[index % len(_SPLIT_CYCLE)]
         shots = []
         for frame in range(frames):
@@ -62,12 +61,6 @@ class Gaze360Shot(Shot):
             )
             shots.append(shot)
         return shots
-
-    @classmethod
-    def posed(cls, person: Person, head_rotation: Floats, gaze: Floats) -> Self:
-        scene = _scene(person, head_rotation, gaze, 1100, np.array([310, 330]), np.zeros(2))
-        found = bool(head_rotation[2, 2] >= 0)
-        return cls(_source("rec_000", 0, 0), "rec_000", scene, "train", found, (found, found))
 
     @classmethod
     def write_index(cls, root: Path, shots: Sequence[Self]) -> None:
@@ -139,7 +132,7 @@ def _rig_camera(point_m: Floats) -> int:
 
 
 def _draw_scene(
-    person: Person, turned_away: bool, off_center: bool, rng: np.random.Generator
+    person: Avatar, turned_away: bool, off_center: bool, rng: np.random.Generator
 ) -> Scene:
     if turned_away:
         pitch_deg, yaw_deg = rng.uniform((-30, 130), (15, 230))
@@ -147,31 +140,20 @@ def _draw_scene(
         pitch_deg, yaw_deg = rng.uniform((-20, -20), (12, 20))
     else:
         pitch_deg, yaw_deg = rng.uniform((-35, -65), (18, 65))
-    gaze = turn(pitch_deg, yaw_deg) @ FORWARD
+    gaze = rotation_from_angles(pitch_deg, yaw_deg) @ FORWARD
     lag = 1.0 if turned_away else 0.75  # The eyes do the rest of the turn.
     head_deg = np.array([0.6 * pitch_deg, lag * yaw_deg, 0]) + rng.uniform(-1, 1, 3) * (12, 16, 18)
     size_mm = rng.uniform(290, 330) * np.array([1, rng.uniform(1, 1.1)])
-    head_rotation = turn(*head_deg)
+    head_rotation = rotation_from_angles(*head_deg)
+    # From the eyes to the middle of the crop, across the line of sight.
     middle_mm = (head_rotation @ _HEAD_CENTER_MM)[:2] + rng.uniform(-10, 10, 2)
     if off_center:  # The eyes stay in the crop, but the face box crosses its edge.
         middle_mm[0] = np.copysign(size_mm[0] / 2 - 55, head_deg[1])
     distance_mm = rng.uniform(1100, 2500)
-    return _scene(person, head_rotation, gaze, distance_mm, size_mm, middle_mm, draw_seed(rng))
-
-
-def _scene(
-    person: Person,
-    head_rotation: Floats,
-    gaze: Floats,
-    distance_mm: float,
-    crop_mm: Floats,
-    middle_mm: Floats,
-    seed: int = 0,
-) -> Scene:
-    """`middle_mm` leads from the eyes to the middle of the crop, across the line of sight."""
     eyes_mm = np.array([0, 0, distance_mm])
     px_per_mm = _FOCAL_PX / distance_mm
-    width, height = (crop_mm * px_per_mm).astype(int).tolist()
-    center_x, center_y = (crop_mm / 2 - middle_mm) * px_per_mm
+    width, height = (size_mm * px_per_mm).astype(int).tolist()
+    center_x, center_y = (size_mm / 2 - middle_mm) * px_per_mm
     camera = Camera((width, height), (_FOCAL_PX, _FOCAL_PX), (center_x, center_y))
-    return Scene(person, camera, head_rotation, eyes_mm, eyes_mm, eyes_mm + 1500 * gaze, seed)
+    target_mm = eyes_mm + 1500 * gaze
+    return Scene(person, camera, head_rotation, eyes_mm, eyes_mm, target_mm, draw_seed(rng))

@@ -8,9 +8,17 @@ from typing import Self
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from .person import Person
 from .render import render
-from .scene import FACE_CENTER_MM, FORWARD, LANDMARKS_MM, Camera, Floats, Scene, turn
+from .scene import (
+    FACE_CENTER_MM,
+    FORWARD,
+    LANDMARKS_MM,
+    Avatar,
+    Camera,
+    Floats,
+    Scene,
+    rotation_from_angles,
+)
 from .shot import Shot, draw_seed, write_jpeg, write_mat
 
 _SIZE_PX = 450
@@ -35,28 +43,18 @@ class LpShot(Shot):
     mirrored: bool = False
 
     @classmethod
-    def plan(cls, index: int, person: Person, frames: int, rng: np.random.Generator) -> list[Self]:
+    def plan(cls, index: int, person: Avatar, frames: int, rng: np.random.Generator) -> list[Self]:
         photo = _PHOTO_NAMES[index % len(_PHOTO_NAMES)].format(index)
         face = f"{photo} _01" if index == _PHOTO_WITH_SPACE else photo
         folder = photo.partition("_")[0]
         shots: list[Self] = []
         for pose in range((frames + 1) // 2):
             angles_deg = _draw_angles_deg(index, pose, rng)
-            head_rotation = _rotation(angles_deg)
-            gaze = head_rotation @ turn(rng.uniform(-15, 15), rng.uniform(-25, 25)) @ FORWARD
-            center_px = rng.uniform((205, 225), (245, 255))
-            scale = rng.uniform(1.15, 1.45)
-            scene = _scene(person, head_rotation, gaze, center_px, scale, draw_seed(rng))
+            scene = _draw_scene(person, angles_deg, rng)
             pt2d = shots[0].pt2d if shots else _pt2d(scene)
             shot = cls(f"{folder}/{face}_{pose}.jpg", photo, scene, angles_deg, pt2d)
             shots += [shot, shot._twin()]
         return shots[:frames]
-
-    @classmethod
-    def posed(cls, person: Person, head_rotation: Floats, gaze: Floats) -> Self:
-        scene = _scene(person, head_rotation, gaze, np.array([225.0, 240.0]), 1.3)
-        angles_deg = Rotation.from_matrix(head_rotation).as_euler("XYZ", degrees=True) * (-1, 1, 1)
-        return cls("AFW/AFW_0_1_0.jpg", "AFW_0_1", scene, angles_deg, _pt2d(scene))
 
     @classmethod
     def write_index(cls, root: Path, shots: Sequence[Self]) -> None:
@@ -64,9 +62,9 @@ class LpShot(Shot):
 
     def write(self, root: Path) -> None:
         write_mat((root / self.source).with_suffix(".mat"), self._annotation())
-        # A face is not symmetric, so a twin is the other picture flipped, not a new one.
-        picture = render(_mirror(self.scene))[:, ::-1] if self.mirrored else render(self.scene)
-        write_jpeg(root / self.source, picture, quality=90)
+        # A face is not symmetric, so a twin is the other image flipped, not a new one.
+        image = render(_mirror(self.scene))[:, ::-1] if self.mirrored else render(self.scene)
+        write_jpeg(root / self.source, image, quality=90)
 
     def _twin(self) -> Self:
         x, y = self.pt2d
@@ -106,25 +104,18 @@ def _draw_angles_deg(index: int, pose: int, rng: np.random.Generator) -> Floats:
     return angles_deg
 
 
-def _rotation(angles_deg: Floats) -> Floats:
-    return Rotation.from_euler("XYZ", angles_deg * (-1, 1, 1), degrees=True).as_matrix()
-
-
-def _scene(
-    person: Person,
-    head_rotation: Floats,
-    gaze: Floats,
-    center_px: Floats,
-    px_per_mm: float,
-    seed: int = 0,
-) -> Scene:
+def _draw_scene(person: Avatar, angles_deg: Floats, rng: np.random.Generator) -> Scene:
+    head_rotation = Rotation.from_euler("XYZ", angles_deg * (-1, 1, 1), degrees=True).as_matrix()
+    gaze = (
+        head_rotation @ rotation_from_angles(rng.uniform(-15, 15), rng.uniform(-25, 25)) @ FORWARD
+    )
+    center_px, px_per_mm = rng.uniform((205, 225), (245, 255)), rng.uniform(1.15, 1.45)
     focal_px = px_per_mm * _FAR_MM
     camera = Camera((_SIZE_PX, _SIZE_PX), (focal_px, focal_px), (center_px[0], center_px[1]))
     center_mm = np.array([0, 0, _FAR_MM])
     position_mm = center_mm - head_rotation @ FACE_CENTER_MM
-    return Scene(
-        person, camera, head_rotation, position_mm, center_mm, center_mm + 2e3 * gaze, seed
-    )
+    target_mm = center_mm + 2e3 * gaze
+    return Scene(person, camera, head_rotation, position_mm, center_mm, target_mm, draw_seed(rng))
 
 
 def _mirror(scene: Scene) -> Scene:

@@ -9,9 +9,8 @@ from typing import Self
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from .person import Person
 from .render import render
-from .scene import FACE_CENTER_MM, Camera, Floats, Scene, turn, unit
+from .scene import FACE_CENTER_MM, Avatar, Camera, Floats, Scene, rotation_from_angles, unit
 from .shot import Shot, draw_seed, write_file, write_jpeg, write_mat
 
 _FRAME_PX = (1280, 720)
@@ -24,7 +23,7 @@ _SCREEN_MM = (597.7, 336.2)
 
 
 @dataclass(frozen=True, eq=False)
-class Screen:
+class ScreenPose:
     """The pose of a screen's top left corner in the camera's frame."""
 
     rotation: Rotation
@@ -39,13 +38,13 @@ class Screen:
 class MpiiShot(Shot):
     MAX_SUBJECTS = 100
 
-    screen: Screen
+    screen: ScreenPose
     target_px: tuple[int, int]
 
     @classmethod
-    def plan(cls, index: int, person: Person, frames: int, rng: np.random.Generator) -> list[Self]:
+    def plan(cls, index: int, person: Avatar, frames: int, rng: np.random.Generator) -> list[Self]:
         subject, camera = f"p{index:02d}", _draw_camera(rng)
-        screen = Screen(
+        screen = ScreenPose(
             Rotation.from_rotvec(rng.normal((0, np.pi - 0.04, 0), 0.012)),
             rng.normal((_SCREEN_MM[0] / 2, 10, 5), 3),
         )
@@ -57,15 +56,6 @@ class MpiiShot(Shot):
             source = f"{subject}/day{day + 1:02d}/{number + 1:04d}.jpg"
             shots.append(cls(source, subject, scene, screen, target_px))
         return shots
-
-    @classmethod
-    def posed(cls, person: Person, head_rotation: Floats, gaze: Floats) -> Self:
-        camera = _draw_camera(np.random.default_rng(person.seed))
-        center_mm = np.array([0, 0, 600.0])
-        target_mm = center_mm + 600 * gaze
-        scene = _scene(person, camera, head_rotation, center_mm, target_mm)
-        screen = Screen(Rotation.from_rotvec((0, np.pi, 0)), target_mm)
-        return cls("p00/day01/0001.jpg", "p00", scene, screen, (0, 0))
 
     @classmethod
     def write_index(cls, root: Path, shots: Sequence[Self]) -> None:
@@ -104,36 +94,25 @@ def _draw_camera(rng: np.random.Generator) -> Camera:
 
 
 def _draw_scene(
-    person: Person, camera: Camera, target_mm: Floats, rng: np.random.Generator
+    person: Avatar, camera: Camera, target_mm: Floats, rng: np.random.Generator
 ) -> Scene:
     center_mm = rng.uniform(500, 680) * rng.uniform((-0.2, -0.08, 1), (0.2, 0.1, 1))
     # The head turns part of the way from the camera to the target, and wanders about that.
     to_camera_deg, to_target_deg = _angles_deg(-center_mm), _angles_deg(target_mm - center_mm)
     followed_deg = to_camera_deg + 0.45 * (to_target_deg - to_camera_deg)
     pitch_deg, yaw_deg = followed_deg + rng.uniform((-15, -17), (13, 17))
-    head_rotation = turn(pitch_deg, yaw_deg, rng.uniform(-10, 10))
-    return _scene(person, camera, head_rotation, center_mm, target_mm, draw_seed(rng))
-
-
-def _scene(
-    person: Person,
-    camera: Camera,
-    head_rotation: Floats,
-    center_mm: Floats,
-    target_mm: Floats,
-    seed: int = 0,
-) -> Scene:
+    head_rotation = rotation_from_angles(pitch_deg, yaw_deg, rng.uniform(-10, 10))
     position_mm = center_mm - head_rotation @ FACE_CENTER_MM
-    return Scene(person, camera, head_rotation, position_mm, center_mm, target_mm, seed)
+    return Scene(person, camera, head_rotation, position_mm, center_mm, target_mm, draw_seed(rng))
 
 
 def _angles_deg(direction: Floats) -> Floats:
-    """The pitch and yaw that `turn` takes."""
+    """The pitch and yaw that `rotation_from_angles` takes."""
     x, y, z = unit(direction)
     return np.degrees([np.arcsin(-y), np.arctan2(-x, -z)])
 
 
-def _write_calibration(folder: Path, camera: Camera, screen: Screen) -> None:
+def _write_calibration(folder: Path, camera: Camera, screen: ScreenPose) -> None:
     lens = {"cameraMatrix": camera.matrix, "distCoeffs": np.array([camera.distortion])}
     chessboards = {"retval": 0.0, "rvecs": np.zeros((100, 3)), "tvecs": np.zeros((100, 3))}
     write_mat(folder / "Camera.mat", lens | chessboards)

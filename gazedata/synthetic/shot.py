@@ -11,8 +11,7 @@ import numpy as np
 import scipy.io
 import simplejpeg
 
-from .person import Person
-from .scene import Floats, Pixels, Scene
+from .scene import Avatar, RgbArray, Scene
 
 _MAT_TITLE = b"MATLAB 5.0 MAT-file, rendered by gazekit".ljust(116)
 
@@ -30,13 +29,8 @@ class Shot(ABC):
 
     @classmethod
     @abstractmethod
-    def plan(cls, index: int, person: Person, frames: int, rng: np.random.Generator) -> list[Self]:
+    def plan(cls, index: int, person: Avatar, frames: int, rng: np.random.Generator) -> list[Self]:
         """All frames of the subject with this index."""
-
-    @classmethod
-    @abstractmethod
-    def posed(cls, person: Person, head_rotation: Floats, gaze: Floats) -> Self:
-        """A frame with no quirks, whose face lies on the camera's axis."""
 
     @classmethod
     @abstractmethod
@@ -53,8 +47,8 @@ def write_file(path: Path, content: bytes) -> None:
     path.write_bytes(content)
 
 
-def write_jpeg(path: Path, picture: Pixels, quality: int) -> None:
-    pixels = np.ascontiguousarray(picture)
+def write_jpeg(path: Path, image: RgbArray, quality: int) -> None:
+    pixels = np.ascontiguousarray(image)
     write_file(path, simplejpeg.encode_jpeg(pixels, quality, colorsubsampling="420"))
 
 

@@ -10,9 +10,10 @@ import pytest
 from click.testing import CliRunner
 
 from gazedata import GazekitError, UsageError, normalize_dataset, open_shards
+from gazedata.common.ownership import SYNTH_MARKER_NAME
 from gazedata.inspection import inspect_shards
 from gazedata.sources import gazehub, hdf5
-from gazedata.synthetic import MARKER_NAME, synthesize
+from gazedata.synthetic import synthesize
 from gazekit_cli.main import gazekit
 
 MPII_HEADER = "Face Left Right Origin WhichEye 3DGaze 3DHead 2DGaze 2DHead Rmat Smat GazeOrigin"
@@ -27,7 +28,7 @@ def rendered(tmp_path_factory):
         lines = ["day01/0001.jpg left", "day01/0002.jpg right", "day01/0003.jpg left"]
         (folder / f"{subject}.txt").write_text("\n".join(lines))
     return {
-        "marker": mpii / MARKER_NAME,
+        "marker": mpii / SYNTH_MARKER_NAME,
         "2018": run("mpiifacegaze", mpii),
         "448": run("mpiifacegaze", mpii, "448", size_px=448),
         "2014": run("mpiifacegaze", mpii, "2014", preset="benchmark", evaluation_lists=folder),

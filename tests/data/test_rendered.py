@@ -14,7 +14,9 @@ from gazedata import normalize_dataset, open_shards
 from gazedata.geometry import angle_between_deg, rotation_between_deg
 from gazedata.sources import open_source
 from gazedata.sources.base import Entry
-from gazedata.synthetic import FORWARD, Person, plan, synthesize, turn, write_one_frame
+from gazedata.synthetic import plan, synthesize
+from gazedata.synthetic.scene import FORWARD, Avatar, rotation_from_angles
+from support.posed import write_one_frame
 
 SIZES = {"mpiifacegaze": (2, 4), "gaze360": (3, 20), "300wlp": (3, 8)}
 
@@ -165,11 +167,11 @@ def test_aflw2000s_hidden_landmarks_do_not_move_the_crop(raw, tmp_path):
 
 @pytest.mark.parametrize("signs", [(1, 1, 1), (-1, 1, -1), (1, -1, -1)])
 def test_one_pose_gives_the_same_labels_and_picture_in_every_layout(tmp_path, signs):
-    pose = turn(*np.multiply(signs, (10, 20, 15)))
-    gaze = pose @ turn(*np.multiply(signs[:2], (12, 15))) @ FORWARD
+    pose = rotation_from_angles(*np.multiply(signs, (10, 20, 15)))
+    gaze = pose @ rotation_from_angles(*np.multiply(signs[:2], (12, 15))) @ FORWARD
     samples = []
     for dataset in SIZES:
-        write_one_frame(dataset, tmp_path / dataset, Person.draw(0), pose, gaze)
+        write_one_frame(dataset, tmp_path / dataset, Avatar.draw(0), pose, gaze)
         samples += normalized(dataset, tmp_path / dataset, tmp_path / f"{dataset}-out")
     mpii, gaze360, large_pose = (sample.labels for sample in samples)
     assert np.sign(mpii.gaze).tolist() == [-signs[1], -signs[0], -1]

@@ -1,4 +1,8 @@
-"""Where the tar files of a shard folder lie, and whether they are what the manifest says."""
+"""A shard folder on a local disk: finding, verifying and reading its tar files.
+
+During a rebuild, a shard may be under a hidden, staged name that includes its hash (see `writer`),
+so readers look under both names.
+"""
 
 import hashlib
 import os
@@ -6,36 +10,43 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
 
 from ..common.errors import GazekitError
+from ..common.files import sha256_of
 from ..common.workers import available_cores
 from ..progress import progress
 from .manifest import REBUILD, Manifest, Shard, read_manifest
-from .staging import places, shard_fault
+
+STAGED_PREFIX = ".staged-"
 
 Stamp = tuple[int, ...]
 
 
-class Store(Protocol):
-    """Its `str` names it in messages."""
-
-    def location(self, pattern: str) -> str:
-        """What finds these shards again from any working folder."""
-
-    def manifest(self) -> Manifest: ...
-
-    def read(self, shard: Shard, start: int, stop: int) -> bytes:
-        """These bytes of the shard that the manifest describes, and never of another."""
-
-    def absent_bytes(self, shards: Sequence[Shard]) -> int:
-        """What `fetch` would add to the disk."""
-
-    def fetch(self, shards: Sequence[Shard]) -> None:
-        """Have these on this machine."""
+def staged_path(path: Path, sha256: str) -> Path:
+    return path.with_name(f"{STAGED_PREFIX}{path.stem}-{sha256[:16]}")
 
 
-class LocalFolder(Store):
+def candidate_paths(folder: Path, shard: Shard) -> tuple[Path, Path]:
+    """Where the shard may lie: its staged path, and its own."""
+    return staged_path(folder / shard.name, shard.sha256), folder / shard.name
+
+
+def find_intact(folder: Path, shard: Shard) -> Path | None:
+    return next(
+        (path for path in candidate_paths(folder, shard) if not shard_problem(path, shard)), None
+    )
+
+
+def shard_problem(path: Path, shard: Shard) -> str | None:
+    """How the file differs from its record, if it does."""
+    if not path.is_file():
+        return "is missing"
+    if (size_bytes := path.stat().st_size) != shard.size_bytes:
+        return f"has {size_bytes:,} bytes where the manifest says {shard.size_bytes:,}"
+    return None if sha256_of(path) == shard.sha256 else "does not match its hash in the manifest"
+
+
+class LocalFolder:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._accepted: dict[str, tuple[Path, Stamp]] = {}
@@ -45,6 +56,7 @@ class LocalFolder(Store):
         return str(self._folder)
 
     def location(self, pattern: str) -> str:
+        """A path that opens these shards again from any working folder."""
         return str(self._folder.absolute() / pattern)
 
     def manifest(self) -> Manifest:
@@ -55,6 +67,7 @@ class LocalFolder(Store):
         return read_manifest(self._folder)
 
     def read(self, shard: Shard, start: int, stop: int) -> bytes:
+        """Bytes of exactly the shard that the manifest describes, even during a rebuild."""
         # No file stays open: there may be thousands, and `normalize` must be able to replace them.
         if accepted := self._accepted.get(shard.name):
             with suppress(FileNotFoundError), accepted[0].open("rb", buffering=0) as file:
@@ -66,7 +79,7 @@ class LocalFolder(Store):
 
     def _check_and_read(self, shard: Shard, start: int, stop: int) -> bytes:
         """A file that was touched, moved or written again may still have the same bytes."""
-        for path in filter(Path.is_file, places(self._folder, shard)):
+        for path in filter(Path.is_file, candidate_paths(self._folder, shard)):
             with suppress(FileNotFoundError), path.open("rb") as file:
                 stamp = _stamp(os.fstat(file.fileno()))
                 if hashlib.file_digest(file, "sha256").hexdigest() == shard.sha256:
@@ -79,12 +92,6 @@ class LocalFolder(Store):
             "writes to the folder."
         )
 
-    def absent_bytes(self, shards: Sequence[Shard]) -> int:
-        return 0
-
-    def fetch(self, shards: Sequence[Shard]) -> None:
-        pass
-
     def verify(self, shards: Sequence[Shard]) -> None:
         """A tar that is cut or altered does not say so."""
         for_each(self._verify, shards, f"Checking {self}", available_cores())
@@ -92,14 +99,14 @@ class LocalFolder(Store):
     def trust(self, shards: Sequence[Shard]) -> None:
         """Accept the files as they are now, unhashed. A later change is still noticed."""
         for shard in shards:
-            for path in filter(Path.is_file, places(self._folder, shard)):
+            for path in filter(Path.is_file, candidate_paths(self._folder, shard)):
                 if (status := path.stat()).st_size == shard.size_bytes:
                     self._accepted.setdefault(shard.name, (path, _stamp(status)))
 
     def _verify(self, shard: Shard) -> None:
-        for path in places(self._folder, shard):
+        for path in candidate_paths(self._folder, shard):
             stamp = _stamp(path.stat()) if path.exists() else ()
-            if not (fault := shard_fault(path, shard)):
+            if not (fault := shard_problem(path, shard)):
                 self._accepted[shard.name] = path, stamp
                 return
         raise GazekitError(f"{path} {fault}. {REBUILD}")

@@ -1,11 +1,15 @@
-"""The default finder: Google's BlazeFace and FaceMesh, run by OpenCV."""
+"""The face finders that `--landmarker` chooses from."""
+
+from collections.abc import Callable
+from dataclasses import replace
 
 import cv2
 import numpy as np
 
+from ..common.errors import GazekitError, missing_extra, unknown_name
 from ..geometry import FloatArray, axis_rotation
 from ..images import Image
-from .base import Landmarks, Square, slope_rad
+from .base import FaceFinder, Landmarks, Square, slope_rad
 from .pose import RIGID_POINTS
 from .weights import DETECTOR, MESH, finder_files
 
@@ -16,6 +20,10 @@ SIX_POINTS = [33, 133, 362, 263, 61, 291]
 MIN_DETECTOR_LOGIT, MIN_MESH_LOGIT = 0.0, 0.0
 MIN_FACE_PX = 16
 SAME_FACE_OVERLAP = 0.3
+# By name, because their order differs between OpenCV's versions.
+_DETECTOR_OUTPUTS, _MESH_OUTPUTS = ["regressors", "classificators"], ["conv2d_21", "conv2d_31"]
+
+FAN_SIX_POINTS = [36, 39, 42, 45, 48, 54]
 
 
 def _anchors_px(cells: int, each: int) -> FloatArray:
@@ -27,6 +35,8 @@ _ANCHORS_PX = np.concatenate([_anchors_px(16, 2), _anchors_px(8, 6)])
 
 
 class MeshFinder:
+    """The default finder: Google's BlazeFace and FaceMesh, run by OpenCV."""
+
     def __init__(self) -> None:
         files = finder_files()
         self._detector, self._mesh = (
@@ -69,8 +79,47 @@ class MeshFinder:
         )
 
 
-# By name, because their order differs between OpenCV's versions.
-_DETECTOR_OUTPUTS, _MESH_OUTPUTS = ["regressors", "classificators"], ["conv2d_21", "conv2d_31"]
+class FanFinder(MeshFinder):
+    """face-alignment's network (Bulat and Tzimiropoulos, 2017) for the six landmarks.
+
+    It gives no confidence and no depths, so those still come from FaceMesh.
+    """
+
+    def __init__(self) -> None:
+        try:
+            import face_alignment
+        except ImportError as error:
+            raise missing_extra("fan", "--landmarker fan", error) from None
+        super().__init__()
+        try:
+            self._fan = face_alignment.FaceAlignment(
+                face_alignment.LandmarksType.TWO_D,
+                device="cpu",
+                face_detector="folder",  # The one that loads nothing: the boxes are given.
+                flip_input=False,
+                compile=False,  # Compiling takes minutes on a CPU, and gains nothing.
+            )
+        except (OSError, RuntimeError) as error:
+            raise GazekitError(
+                f"face-alignment cannot load its weights: {error}. It downloads them from its "
+                "author's site; let it, or leave out --landmarker fan."
+            ) from None
+
+    def landmarks(self, image: Image, place: Square) -> Landmarks | None:
+        found = super().landmarks(image, place)
+        if found is None:
+            return None
+        (points_px,) = self._fan.get_landmarks_from_image(image, [found.box_px])
+        return replace(found, points_px=np.asarray(points_px, np.float64)[FAN_SIX_POINTS])
+
+
+FINDERS: dict[str, Callable[[], FaceFinder]] = {"mesh": MeshFinder, "fan": FanFinder}
+
+
+def open_finder(name: str = "mesh") -> FaceFinder:
+    if name not in FINDERS:
+        raise unknown_name("landmarker", name, FINDERS)
+    return FINDERS[name]()
 
 
 def _in_picture(points_px: FloatArray, square: Square, size_px: int) -> FloatArray:
