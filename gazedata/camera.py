@@ -42,7 +42,7 @@ class Camera:
 
     @classmethod
     def checked(cls, matrix: FloatArray, distortion: FloatArray, fisheye: bool = False) -> Self:
-        """From the numbers of a calibration file. Those of no real camera raise ValueError."""
+        """From the numbers of a calibration file. Implausible ones raise ValueError."""
         if matrix[2, :2].any():  # MATLAB's own calibration stores the transpose.
             matrix = matrix.T
         (focal_x, skew, _), (zero, focal_y, _), last_row = matrix.tolist()
@@ -61,7 +61,7 @@ class Camera:
         return camera
 
     def _has_real_lens(self) -> bool:
-        """Judged on a circle well within the image, as honest fits may go wild in the corners."""
+        """Checked on a circle well within the image, as good fits may diverge in the corners."""
         assert self.distortion is not None
         if not self.fisheye and np.abs(self.distortion[2:4]).max() > MAX_TANGENTIAL:
             return False
@@ -75,9 +75,9 @@ class Camera:
 
     @classmethod
     def aimed_at(cls, center_px: FloatArray, px_per_mm: float) -> Self:
-        """For a picture without intrinsics: a camera whose axis meets the face at 600 mm.
+        """For an image without intrinsics: a camera whose axis meets the face at 600 mm.
 
-        Normalizing then turns about z alone. Any other camera would put a false turn in the label.
+        Normalizing then rotates about z alone. Any other camera would rotate the label wrongly.
         """
         focal_px = px_per_mm * VIRTUAL_DISTANCE_MM
         return cls(np.array([[focal_px, 0, center_px[0]], [0, focal_px, center_px[1]], [0, 0, 1]]))
@@ -106,7 +106,7 @@ class Camera:
 
 @dataclass(frozen=True)
 class Framing:
-    """All that decides how a face is cut out and labelled. It travels from shards to runs."""
+    """How a face is cropped and labelled. Both shards and runs store it."""
 
     size_px: int = 224
     width_mm: float = 140.0
@@ -162,7 +162,7 @@ class CalibratedCamera:
     """The width and height at which it was calibrated, if the file says."""
 
     def camera(self, width_px: int, height_px: int) -> Camera:
-        """For images of this size. One of another shape raises ValueError."""
+        """The camera for images of this size. Another aspect ratio raises ValueError."""
         matrix = self.calibrated.matrix.copy()
         if self.size_px is None:
             fits = np.abs(matrix[:2, 2] / (width_px, height_px) - 0.5).max() <= MAX_OFF_CENTER

@@ -33,7 +33,7 @@ def unit(vectors: FloatArray) -> FloatArray:
 
 
 def rotate(rotation: FloatArray, vectors: FloatArray) -> FloatArray:
-    """Turn vectors (..., 3) by matrices (..., 3, 3)."""
+    """Rotate vectors (..., 3) by matrices (..., 3, 3)."""
     return (rotation @ vectors[..., None])[..., 0]
 
 
@@ -97,7 +97,7 @@ def facing_direction(head_rotation: FloatArray) -> FloatArray:
 
 
 def rotation_between_deg(first: FloatArray, second: FloatArray) -> FloatArray:
-    """The geodesic distance: the angle of the turn from one rotation (..., 3, 3) to the other."""
+    """The geodesic distance: the angle of the rotation from one (..., 3, 3) to the other."""
     twice_sine = np.linalg.norm(np.cross(first, second).sum(-2), axis=-1)
     return np.degrees(np.arctan2(twice_sine, (first * second).sum((-2, -1)) - 1))
 

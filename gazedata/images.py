@@ -29,7 +29,7 @@ SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
 
 @dataclass(frozen=True)
 class Jpeg:
-    """A picture that is not decoded yet."""
+    """An image that is not decoded yet."""
 
     content: bytes
     size_px: tuple[int, int]
@@ -45,7 +45,7 @@ def jpeg_size_px(jpeg: bytes) -> tuple[int, int]:
 
 
 def encode_jpeg(image: Image) -> bytes:
-    """Encode RGB or RGBX with OpenCV's defaults, with which the field's crops were written."""
+    """Encode RGB or RGBX with OpenCV's defaults, as published crops were."""
     channels = "RGBX"[: image.shape[2]]
     return simplejpeg.encode_jpeg(
         np.ascontiguousarray(image), JPEG_QUALITY, channels, colorsubsampling="420", fastdct=False
@@ -53,12 +53,12 @@ def encode_jpeg(image: Image) -> bytes:
 
 
 def decode_jpeg(jpeg: bytes, into: Image | None = None) -> Image:
-    """Decode to RGB, grey files too. Unlike `cv2.imread`, this refuses a file that is cut short."""
+    """Decode to RGB, grey files too. Unlike `cv2.imread`, this refuses a truncated file."""
     return simplejpeg.decode_jpeg(jpeg, "RGB", buffer=into, strict=True)
 
 
 class ReusingDecoder:
-    """Decodes to RGBX in one buffer, so that each picture lasts only until the next.
+    """Decodes to RGBX in one buffer, so that each image lasts only until the next.
 
     Fresh pages for every frame would cost about as much as decoding it, and OpenCV warps four
     channels twice as fast as three.

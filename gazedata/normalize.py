@@ -1,4 +1,4 @@
-"""The one normalizer: turn a virtual camera to the face, fix its distance, and remove the roll.
+"""The one normalizer: aim a virtual camera at the face, fix its distance, and remove the roll.
 
 After Zhang, Sugano and Bulling, "Revisiting Data Normalization for Appearance-Based Gaze
 Estimation" (ETRA 2018), with the lens correction in the same warp and profiles kept upright.
@@ -45,7 +45,7 @@ class Face:
 
     @property
     def position_mm(self) -> FloatArray:
-        """The centre, or the point that stands for an unknown one."""
+        """The centre, or the point on the axis at 600 mm if it is unknown."""
         return _ON_AXIS_MM if self.center_mm is None else self.center_mm
 
 
@@ -56,7 +56,7 @@ class Labels:
     gaze: FloatArray | None = None
     head_rotation: FloatArray | None = None
     camera_to_normalized: FloatArray | None = None
-    """The turn made before any mirroring. None where a dataset of cut faces does not give it."""
+    """The rotation before any mirroring. None if an already normalized dataset lacks it."""
     face_center_mm: FloatArray | None = None
     """In the real camera's frame."""
     eye_centers_px: FloatArray | None = None
@@ -76,18 +76,18 @@ class Labels:
 
 @dataclass(frozen=True)
 class View:
-    """A normalized face before any pixel is touched: its labels, and the way to its crop."""
+    """The geometry of a normalized face: its labels, and the warp that gives its crop."""
 
     labels: Labels
     camera: Camera
     homography: FloatArray
-    """From the undistorted picture to the crop."""
+    """From the undistorted image to the crop."""
     size_px: int
     shrink: float
-    """Pixels of the picture to one pixel of the crop."""
+    """Pixels of the image to one pixel of the crop."""
 
     def crop(self, image: Image) -> Image:
-        """Cut the face out. What lies beyond the picture is black."""
+        """Warp the face out of the image. What lies beyond the image is black."""
         # Linear interpolation aliases when it shrinks much: warp larger, then average.
         wanted = math.ceil(self.shrink / MAX_LINEAR_SHRINK)
         factor = min(wanted, MAX_SUPERSAMPLED_PX // self.size_px)
@@ -134,17 +134,17 @@ def normalize_faces(faces: Sequence[Face], framing: Framing) -> list[View]:
 
 
 def frame_faces(faces: Sequence[Face], framing: Framing) -> list[View]:
-    """Normalize faces whose centres are true, for a framing that may be aimed below them.
+    """Normalize faces from their true centres, applying the framing's `below_center_mm`.
 
-    In such a dataset the offset came with the face boxes; here it has to be put in.
+    `normalize_faces` ignores that offset, because a dataset's face boxes already include it.
     """
     views = normalize_faces(faces, framing)
     if not framing.below_center_mm:
         return views
-    turns = np.array([view.labels.camera_to_normalized for view in views])
+    rotations = np.array([view.labels.camera_to_normalized for view in views])
     lowered = [
         replace(face, center_mm=face.position_mm + framing.below_center_mm * down)
-        for face, down in zip(faces, turns[:, 1], strict=True)
+        for face, down in zip(faces, rotations[:, 1], strict=True)
     ]
     return normalize_faces(lowered, framing)
 
@@ -163,7 +163,7 @@ def normalizing_rotation(center_mm: FloatArray, head_rotation: FloatArray) -> Fl
     level_rad = np.arctan2(head[..., 1, 0], head[..., 0, 0])
     upright_rad = np.arctan2(-head[..., 0, 1], head[..., 1, 1])
     across_rad = np.arcsin(np.abs(head[..., 2, 0]).clip(max=1))
-    # The x axis looks the same from behind: a head that turns away must stay upright, too.
+    # The x axis looks the same from behind: a head that faces away must stay upright, too.
     past_profile_rad = np.arcsin(-head[..., 2, 2].clip(-1, 1))
     sideways_rad = np.maximum(across_rad, UPRIGHT_FROM_RAD + past_profile_rad)
     t = np.clip((sideways_rad - LEVEL_UNTIL_RAD) / (UPRIGHT_FROM_RAD - LEVEL_UNTIL_RAD), 0, 1)
@@ -172,7 +172,7 @@ def normalizing_rotation(center_mm: FloatArray, head_rotation: FloatArray) -> Fl
 
 
 def gaze_as(labels: Labels, stored: Framing, wanted: Framing) -> FloatArray | None:
-    """A gaze label in another convention. Where the distance is unknown, the two are one."""
+    """A gaze label in another convention. Where the distance is unknown, the two are equal."""
     center_mm = labels.face_center_mm
     if labels.gaze is None or center_mm is None or stored.gaze_labels == wanted.gaze_labels:
         return labels.gaze
@@ -181,7 +181,7 @@ def gaze_as(labels: Labels, stored: Framing, wanted: Framing) -> FloatArray | No
 
 
 def gaze_in_camera(labels: Labels, framing: Framing) -> FloatArray:
-    """A gaze label back in the real camera's frame: unscaled, unmirrored and unturned."""
+    """A gaze label back in the real camera's frame: unscaled, unmirrored and unrotated."""
     gaze = gaze_as(labels, framing, Framing(gaze_labels="2018"))
     assert gaze is not None and labels.camera_to_normalized is not None
     return (mirror_gaze(gaze) if labels.mirrored else gaze) @ labels.camera_to_normalized

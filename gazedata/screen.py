@@ -65,7 +65,7 @@ class Screen:
         return points_mm @ self._rotation[:, :2].T + self.corner_mm
 
     def hit_mm(self, origins_mm: FloatArray, gazes: FloatArray) -> FloatArray:
-        """Where rays (..., 3) meet its plane (..., 2), on the screen or off it. NaN if never."""
+        """Where rays (..., 3) meet its plane (..., 2), even off the screen. NaN if they miss."""
         start_mm, along = (origins_mm - self.corner_mm) @ self._rotation, gazes @ self._rotation
         approach = np.where(start_mm[..., 2:] * along[..., 2:] < 0, along[..., 2:], np.nan)
         return start_mm[..., :2] - start_mm[..., 2:] / approach * along[..., :2]

@@ -187,7 +187,7 @@ def test_wrong_calls_get_one_message(raw, tmp_path, monkeypatch):
     monkeypatch.setattr(gazedata.build.cluster, "SCHEDULER_WAIT_S", 0.2)
     command = ["normalize", "mpiifacegaze", raw, tmp_path, "--scheduler"]
     nobody = f"127.0.0.1:{unused_port()}"
-    assert f"No Dask scheduler answers at {nobody}" in run(*command, nobody, status=1).stderr
+    assert f"No Dask scheduler responds at {nobody}" in run(*command, nobody, status=1).stderr
     assert "Write tcp://HOST:PORT" in run(*command, "127.0.0.1", status=2).stderr
     assert "either --workers or" in run(*command, nobody, "--workers", 2, status=2).stderr
     monkeypatch.setitem(sys.modules, "distributed", None)

@@ -49,10 +49,10 @@ def opencv_px(camera: Camera, points_mm: np.ndarray) -> np.ndarray:
     return cv2.projectPoints(points_mm, zero, zero, camera.matrix, camera.distortion)[0][:, 0]
 
 
-def iris_center_px(picture: np.ndarray, near_px: np.ndarray, reach_px: int) -> np.ndarray:
+def iris_center_px(image: np.ndarray, near_px: np.ndarray, reach_px: int) -> np.ndarray:
     """The centre of the blue disc near a point, with the pupil and the glint filled in."""
     left, top = near_px.astype(int) - reach_px
-    patch = picture[top : top + 2 * reach_px, left : left + 2 * reach_px].astype(float)
+    patch = image[top : top + 2 * reach_px, left : left + 2 * reach_px].astype(float)
     blue = cv2.resize(patch[..., 2] / (patch[..., 0] + 1), None, fx=8, fy=8) > 1.4
     moments = cv2.moments(cv2.convexHull(cv2.findNonZero(blue.astype(np.uint8))))
     return (
@@ -60,7 +60,7 @@ def iris_center_px(picture: np.ndarray, near_px: np.ndarray, reach_px: int) -> n
     )
 
 
-def test_turn_follows_the_gaze_convention():
+def test_rotation_from_angles_follows_the_gaze_convention():
     pitch, yaw = np.radians([20, 35])
     expected = (-np.cos(pitch) * np.sin(yaw), -np.sin(pitch), -np.cos(pitch) * np.cos(yaw))
     assert rotation_from_angles(20, 35, 10) @ FORWARD == pytest.approx(expected)
@@ -76,7 +76,7 @@ def test_the_irises_lie_on_the_optical_axes(head_deg, eyes_deg):
     eyes_mm = np.array([190.0, 45, 520])
     head = rotation_from_angles(5, 20) @ rotation_from_angles(*head_deg)
     target_mm = eyes_mm + 400 * head @ rotation_from_angles(*eyes_deg) @ FORWARD
-    picture = render(Scene(PALE, camera, head, eyes_mm, eyes_mm, target_mm))
+    image = render(Scene(PALE, camera, head, eyes_mm, eyes_mm, target_mm))
     kappa = head @ cv2.Rodrigues(np.radians([*PALE.kappa_deg, 0]))[0] @ head.T
     for side in (-1, 1):
         ball_mm = eyes_mm + head @ (side * 33.2048, 0, 6.5)
@@ -84,7 +84,7 @@ def test_the_irises_lie_on_the_optical_axes(head_deg, eyes_deg):
         iris_mm = ball_mm + axis * np.sqrt(12**2 - PALE.iris_radius_mm**2)
         expected_px = opencv_px(camera, iris_mm[None])[0]
         # A degree of gaze is half a pixel here.
-        assert iris_center_px(picture, expected_px, 24) == pytest.approx(expected_px, abs=0.4)
+        assert iris_center_px(image, expected_px, 24) == pytest.approx(expected_px, abs=0.4)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -198,13 +198,13 @@ def test_gaze360_eye_boxes_sit_on_the_eyes(tmp_path):
     person, head = replace(PALE, kappa_deg=(0, 0)), rotation_from_angles(0, 0, 15)
     shot = write_one_frame("gaze360", tmp_path, person, head, FORWARD)
     meta = loadmat(tmp_path / "metadata.mat", squeeze_me=True)
-    picture = cv2.imread(str(tmp_path / shot.source))[..., ::-1]
+    image = cv2.imread(str(tmp_path / shot.source))[..., ::-1]
     crop = meta["person_head_bbox"]
     for side, truth_px in zip(("right", "left"), shot.scene.eye_centers_px, strict=True):
         box = meta[f"person_eye_{side}_bbox"]
-        center_px = (box[:2] + box[2:] / 2 - crop[:2]) / crop[2:] * picture.shape[1::-1] - 0.5
+        center_px = (box[:2] + box[2:] / 2 - crop[:2]) / crop[2:] * image.shape[1::-1] - 0.5
         assert center_px == pytest.approx(truth_px)
-        assert iris_center_px(picture, center_px, 14) == pytest.approx(center_px, abs=1)
+        assert iris_center_px(image, center_px, 14) == pytest.approx(center_px, abs=1)
 
 
 def test_300wlp_pose_places_the_face(roots):
@@ -265,7 +265,7 @@ def test_the_same_call_finishes_an_interrupted_folder(tmp_path):
 
 
 def test_other_settings_and_other_files_are_refused(roots, tmp_path):
-    with pytest.raises(GazekitError, match="rendered with seed 0, not 5"):
+    with pytest.raises(GazekitError, match="seed was 0, and is now 5"):
         synthesize("300W-LP", roots["300wlp"], **SIZE, seed=5)
     (tmp_path / "thesis.tex").touch()
     with pytest.raises(GazekitError, match=r"thesis\.tex"):

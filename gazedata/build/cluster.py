@@ -1,6 +1,5 @@
-"""A Dask cluster as an executor, once its workers are known to write what this process would."""
+"""Running jobs on a Dask cluster, after checking that its workers will write the same bytes."""
 
-import functools
 import logging
 import os
 import re
@@ -9,15 +8,15 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, Executor, Future
-from contextlib import contextmanager, suppress
+from concurrent.futures import CancelledError, Future
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import cv2
 
-from ..common.errors import GazekitError, UsageError, counted, missing_extra
+from ..common.errors import GazekitError, UsageError, counted, missing_extra, shortlist
 from ..common.files import partial_path, remove_partial_files
 from ..common.workers import library_versions
 from ..progress import note
@@ -30,8 +29,6 @@ try:
 except ImportError as error:
     raise missing_extra("cluster", "--scheduler", error) from None
 
-Result = TypeVar("Result")
-
 SCHEDULER_WAIT_S, WORKER_WAIT_S, POLL_S = 10.0, 60.0, 0.2
 MAX_NAMED = 4
 _ADDRESS = re.compile(r"((tcp|tls)://)?([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}")
@@ -40,60 +37,52 @@ _SAME_SETUP = "Start Dask in the same environment as this command, with the same
 
 
 @dataclass(frozen=True)
-class Needs:
-    """What a worker must have. Its methods run there."""
+class _Requirements:
+    """What a worker must have. Its methods run on the worker."""
 
     versions: dict[str, str]
     download: RawStore
     marker: Path
     """A new file in the output folder: a folder of the same name on another disk lacks it."""
 
-    def version_faults(self) -> list[str]:
+    def version_problems(self) -> list[str]:
         return [
             f"has {name} {version} and not {self.versions.get(name)}"
             for name, version in _environment().items()
             if version != self.versions.get(name)
         ]
 
-    def faults(self) -> list[str]:
-        faults = self.version_faults()
+    def problems(self) -> list[str]:
+        problems = self.version_problems()
         if not (os.access(self.download.path, os.R_OK) and self.download.names()):
-            faults.append(f"cannot see {self.download}")
+            problems.append(f"cannot see {self.download}")
         if not self.marker.exists():
-            faults.append(f"cannot see {self.marker.parent}")
+            problems.append(f"cannot see {self.marker.parent}")
         elif not os.access(self.marker.parent, os.W_OK):
-            faults.append(f"cannot write to {self.marker.parent}")
-        return faults
+            problems.append(f"cannot write to {self.marker.parent}")
+        return problems
 
-    def run(self, job: Callable[[], Result]) -> Result:
+    def run(self, job: Callable[[], Any]) -> Any:
         """Each job checks again, because workers may join at any time."""
-        _refuse({f"Worker {distributed.get_worker().address}": self.faults()})
+        _raise_problems({f"Worker {distributed.get_worker().address}": self.problems()})
         cv2.setNumThreads(0)  # Dask gives a job one core.
         return job()
 
 
-class _CheckingExecutor(Executor):
-    def __init__(self, executor: Executor, needs: Needs) -> None:
-        self._executor, self._needs = executor, needs
-
-    def submit(self, job: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Future[Result]:
-        return self._executor.submit(self._needs.run, functools.partial(job, *args, **kwargs))
-
-
 @contextmanager
-def cluster_pool(address: str, download: RawStore, out: Path) -> Iterator[Executor]:
-    """The workers of the scheduler at `address`, for jobs that read `download` and write to `out`.
+def cluster_pool(address: str, download: RawStore, out: Path) -> Iterator[Callable[..., Future]]:
+    """Yield a function that submits a job, which reads `download` and writes to `out`.
 
-    Dask runs a dead worker's jobs again elsewhere. The caller must hold the folder `out`.
+    Dask runs a dead worker's jobs again elsewhere. The caller must hold the lock of `out`.
     """
-    needs = Needs(_environment(), download, partial_path(out.absolute() / "marker"))
+    required = _Requirements(_environment(), download, partial_path(out.absolute() / "marker"))
     with _connect(address) as client:
         executor = client.get_executor(pure=False)
         try:
-            needs.marker.touch()
-            _check_cluster(client, address, needs)
-            with _watching(client, give_up=lambda: executor.shutdown(wait=False)):
-                yield _CheckingExecutor(executor, needs)
+            required.marker.touch()
+            _check_cluster(client, address, required)
+            with _watch_workers(client, give_up=lambda: executor.shutdown(wait=False)):
+                yield lambda job: executor.submit(required.run, job)
         except (CancelledError, distributed.comm.CommClosedError, ClosedClientError):
             raise GazekitError(
                 f"Dask at {address} has lost its scheduler or all its workers. {_RESUME}"
@@ -111,29 +100,25 @@ def cluster_pool(address: str, download: RawStore, out: Path) -> Iterator[Execut
 
 @contextmanager
 def _connect(address: str) -> Iterator[distributed.Client]:
-    # Given no host, or inproc://, Dask would look for its own address by aiming at a public one.
+    # Given no host, or inproc://, Dask finds its own address by opening a socket to a public one.
     if not _ADDRESS.fullmatch(address):
         raise UsageError(f"{address!r} is not a scheduler's address. Write tcp://HOST:PORT.")
-    log = logging.getLogger("distributed.client")  # It logs tracebacks of what is explained here.
-    was_disabled, log.disabled = log.disabled, True
-    try:
-        with warnings.catch_warnings(action="ignore", category=VersionMismatchWarning):
-            client = distributed.Client(address, timeout=SCHEDULER_WAIT_S, set_as_default=False)
-    except (OSError, ImportError, RuntimeError, TypeError, OverflowError) as error:
-        raise GazekitError(
-            f"No Dask scheduler answers at {address} ({str(error) or 'timed out'}). "
-            "Start one with `dask scheduler`, and give the address that it prints."
-        ) from None
-    else:
+    log = logging.getLogger("distributed.client")  # It logs tracebacks of errors handled here.
+    with ExitStack() as stack:
+        stack.callback(setattr, log, "disabled", log.disabled)
+        log.disabled = True
         try:
-            yield client
-        finally:
-            client.close()
-    finally:
-        log.disabled = was_disabled
+            with warnings.catch_warnings(action="ignore", category=VersionMismatchWarning):
+                client = distributed.Client(address, timeout=SCHEDULER_WAIT_S, set_as_default=False)
+        except (OSError, ImportError, RuntimeError, TypeError, OverflowError) as error:
+            raise GazekitError(
+                f"No Dask scheduler responds at {address} ({str(error) or 'timed out'}). "
+                "Start one with `dask scheduler`, and give the address that it prints."
+            ) from None
+        yield stack.enter_context(closing(client))
 
 
-def _check_cluster(client: distributed.Client, address: str, needs: Needs) -> None:
+def _check_cluster(client: distributed.Client, address: str, required: _Requirements) -> None:
     if not client.nthreads():
         note(f"Waiting for a worker to join {address}")
     try:
@@ -143,34 +128,32 @@ def _check_cluster(client: distributed.Client, address: str, needs: Needs) -> No
             f"No worker has joined {address} in {WORKER_WAIT_S:g} s. "
             f"Start some with `dask worker {address}`."
         ) from None
-    answers = client.run(needs.faults, on_error="return")
-    found = {f"Worker {worker}": answers[worker] for worker in sorted(answers)}
-    try:  # The scheduler unpacks each job, and so needs gazekit too.
-        found["The scheduler"] = client.run_on_scheduler(needs.version_faults)
+    replies = client.run(required.problems, on_error="return")
+    found = {f"Worker {worker}": replies[worker] for worker in sorted(replies)}
+    try:  # The scheduler deserializes each job, so it must have gazekit too.
+        found["Scheduler"] = client.run_on_scheduler(required.version_problems)
     except (ImportError, AttributeError) as error:
-        found["The scheduler"] = error
-    _refuse(found)
-    note(f"Using {counted(len(answers), 'worker')} of {address}")
+        found["Scheduler"] = error
+    _raise_problems(found)
+    note(f"Using {counted(len(replies), 'worker')} of {address}")
 
 
-def _refuse(found: dict[str, list[str] | Exception]) -> None:
-    """Name each process that has faults, or that could not even look for them."""
-    sentences = [
-        f"{who} {', and '.join(faults)}"
-        if isinstance(faults, list)
-        else f"{who} cannot run gazekit ({faults})"
-        for who, faults in found.items()
-        if faults
+def _raise_problems(found: dict[str, list[str] | Exception]) -> None:
+    """Name each process that has problems, or that failed to run the check."""
+    clauses = [
+        f"{who} {' and '.join(problems)}"
+        if isinstance(problems, list)
+        else f"{who} cannot run gazekit ({problems})"
+        for who, problems in found.items()
+        if problems
     ]
-    if sentences:
-        if (unnamed := len(sentences) - MAX_NAMED) > 0:
-            sentences[MAX_NAMED:] = [f"Faults were found in {unnamed:,} more"]
-        raise GazekitError(". ".join([*sentences, _SAME_SETUP]))
+    if clauses:
+        raise GazekitError(f"{shortlist(clauses, MAX_NAMED)}. {_SAME_SETUP}")
 
 
 @contextmanager
-def _watching(client: distributed.Client, give_up: Callable[[], None]) -> Iterator[None]:
-    """Dask itself would wait for ever once its last worker is gone."""
+def _watch_workers(client: distributed.Client, give_up: Callable[[], None]) -> Iterator[None]:
+    """Call `give_up` once no worker has been there for a while. Dask would wait for ever."""
     finished = threading.Event()
 
     def watch() -> None:

@@ -40,7 +40,7 @@ def convert(source: Source, entries: Sequence[Entry], framing: Framing) -> Itera
         for entry, item in loaded:
             try:
                 if isinstance(item, Frame):
-                    jpeg, labels = _cut(item, next(views), entry.mirrored, decode)
+                    jpeg, labels = _crop(item, next(views), entry.mirrored, decode)
                 else:
                     jpeg, labels = _resize(item, framing.size_px, decode), item.labels
             except ValueError as error:
@@ -63,7 +63,7 @@ def _pixels(raw: Jpeg | Photo | Image, decode: ReusingDecoder) -> Image:
     return decode_photo(raw.content) if isinstance(raw, Photo) else raw
 
 
-def _cut(frame: Frame, view: View, mirrored: bool, decode: ReusingDecoder) -> tuple[bytes, Labels]:
+def _crop(frame: Frame, view: View, mirrored: bool, decode: ReusingDecoder) -> tuple[bytes, Labels]:
     crop = view.crop(_pixels(frame.jpeg, decode))
     if mirrored:
         return encode_jpeg(cv2.flip(crop, 1)), view.labels.mirror(view.size_px)
@@ -82,7 +82,7 @@ def _resize(crop: Crop, size_px: int, decode: ReusingDecoder) -> bytes:
 
 
 def _load(source: Source, entry: Entry) -> Frame | Crop:
-    with np.errstate(all="ignore"):  # Wild numbers are reported below, with their place.
+    with np.errstate(all="ignore"):  # Non-finite numbers are reported below, with their place.
         item = source.load(entry)
     if isinstance(item, Crop):
         require_finite(entry.place, *vars(item.labels).values())
@@ -90,13 +90,13 @@ def _load(source: Source, entry: Entry) -> Frame | Crop:
     face = item.face
     parts = (face.center_mm, face.head_rotation, face.gaze, face.eye_centers_px)
     require_finite(entry.place, face.camera.matrix, *parts)
-    if fault := _fault(item):
-        raise BadFile(fault, entry.place)
+    if problem := _annotation_problem(item):
+        raise BadFile(problem, entry.place)
     return item
 
 
-def _fault(frame: Frame) -> str | None:
-    """Why an annotation cannot be right, if it cannot."""
+def _annotation_problem(frame: Frame) -> str | None:
+    """Why the annotation is impossible, or None if it is plausible."""
     face, (width, height) = frame.face, frame.jpeg.size_px
     x, y, z = face.position_mm.tolist()
     (focal_x, _, center_x), (_, focal_y, center_y), _ = face.camera.matrix.tolist()

@@ -25,18 +25,18 @@ from ..sources.base import Skip
 
 @dataclass(frozen=True)
 class Outcome:
-    """What became of the entries of one shard."""
+    """The result of one shard's job."""
 
     name: str
     inputs: str
-    """A hash of all that went in."""
+    """A hash of its entries, its raw files' stamps and the library versions."""
     shard: Shard | None
     """None if every entry was skipped."""
     skips: tuple[Skip, ...]
 
 
 @dataclass(frozen=True)
-class Header:
+class JournalHeader:
     dataset: Dataset
     settings: Settings
     files: tuple[str, ...]
@@ -44,68 +44,70 @@ class Header:
 
 
 class Journal:
-    """A header and then one outcome a line, each with its checksum. A torn line is ignored.
+    """A header and then one outcome per line, each with its checksum. A partial line is ignored.
 
     Until a command succeeds, a name keeps all its outcomes, the oldest first.
     """
 
     def __init__(self, folder: Path, dataset: Dataset, settings: Settings) -> None:
-        """Read what is there, refusing a folder that was begun with other settings."""
+        """Read what is there, refusing a folder that was started with other settings."""
         self._path = folder / JOURNAL_NAME
         self._dataset, self._settings = dataset, settings
         self.outcomes: list[Outcome] = []
         self.files: set[str] = set()
         self.manifest = read_manifest(folder) if (folder / MANIFEST_NAME).exists() else None
         if earlier := self._read():
-            began = _choices(earlier.dataset, earlier.settings)
-            require_same(folder, began, _choices(dataset, settings))
+            began = _options(earlier.dataset, earlier.settings)
+            require_same(folder, began, _options(dataset, settings))
             self.files = {*earlier.files, *(o.name for o in self.outcomes if o.shard)}
 
-    def held(self) -> tuple[Shard, ...]:
+    def current_shards(self) -> tuple[Shard, ...]:
         """The folder's shards: the manifest's, or else the first that each name had."""
         if self.manifest:
             return self.manifest.shards
         return tuple({o.name: o.shard for o in reversed(self.outcomes) if o.shard}.values())[::-1]
 
     def rewrite(self, files: Iterable[str], outcomes: Iterable[Outcome]) -> None:
-        """Own just `files` from now on, and keep just `outcomes`."""
+        """Replace the journal with one that lists only `files` and `outcomes`."""
         self.files, self.outcomes = set(files), list(outcomes)
-        header = Header(self._dataset, self._settings, tuple(sorted(self.files)))
-        write_atomically(self._path, "".join(map(_line, [header, *self.outcomes])))
+        header = JournalHeader(self._dataset, self._settings, tuple(sorted(self.files)))
+        write_atomically(self._path, "".join(map(_format_line, [header, *self.outcomes])))
 
     def add(self, outcome: Outcome) -> None:
         self.outcomes.append(outcome)
         with writing(self._path), self._path.open("a", encoding="utf-8") as file:
-            file.write(_line(outcome))
+            file.write(_format_line(outcome))
 
-    def _read(self) -> Header | None:
+    def _read(self) -> JournalHeader | None:
         lines = self._path.read_bytes().splitlines() if self._path.is_file() else []
         for line in lines[1:]:
             with contextlib.suppress(ValueError, RecursionError):
-                self.outcomes.append(parse(Outcome, _record(line)))
+                self.outcomes.append(parse(Outcome, _parse_line(line)))
         if manifest := self.manifest:
             # The journal must know these too, in case the manifest is lost.
             known = {outcome.shard for outcome in self.outcomes}
-            self.outcomes[:0] = [Outcome(s.name, "", s, ()) for s in self.held() if s not in known]
-            return Header(manifest.dataset, manifest.settings, ())
+            self.outcomes[:0] = [
+                Outcome(s.name, "", s, ()) for s in self.current_shards() if s not in known
+            ]
+            return JournalHeader(manifest.dataset, manifest.settings, ())
         try:
-            return parse(Header, _record(lines[0])) if lines else None
+            return parse(JournalHeader, _parse_line(lines[0])) if lines else None
         except (ValueError, RecursionError):
             raise GazekitError(f"{self._path} is damaged. Name a new output folder.") from None
 
 
-def _choices(dataset: Dataset, settings: Settings) -> dict[str, object]:
+def _options(dataset: Dataset, settings: Settings) -> dict[str, object]:
     choices = {"dataset": dataset.name, "seed": dataset.rendering_seed} | vars(settings)
-    if dataset.already_cut:  # There it describes the download, and is no option.
+    if dataset.already_cut:  # Then it describes the download, and is not an option.
         del choices["evaluation_lists"]
     return choices
 
 
-def _line(record: object) -> str:
+def _format_line(record: object) -> str:
     return f"{digest(record)} {to_json(record)}\n"
 
 
-def _record(line: bytes) -> object:
+def _parse_line(line: bytes) -> object:
     checksum, _, text = line.decode().partition(" ")
     record = json.loads(text)
     if digest(record) != checksum:
@@ -113,55 +115,55 @@ def _record(line: bytes) -> object:
     return record
 
 
-class Identity(NamedTuple):
+class SampleId(NamedTuple):
     key: str | None
     """None if its shard is damaged or missing."""
     raw_hash: int | None
     subject: str
 
 
-def lost_samples(folder: Path, old: Sequence[Shard], new: Sequence[Shard]) -> list[Identity]:
-    """The samples of `old` that have no successor of their own in `new`.
+def lost_samples(folder: Path, old: Sequence[Shard], new: Sequence[Shard]) -> list[SampleId]:
+    """The samples of `old` that have no match in `new`. A new sample matches at most one.
 
-    A successor has the same key (its image or label may be edited) or the same raw image (which
-    may be renamed). For a sample whose key cannot be read, one of the same subject will do.
+    A match has the same key (its image or label may be edited) or the same raw image (which may
+    be renamed). If a sample's key cannot be read, any added sample of its subject is a match.
     """
     unchanged = {shard.sha256 for shard in new}
     replaced = [(s, find_intact(folder, s)) for s in old if s.sha256 not in unchanged]
     if not replaced:
         return []
-    if _share_no_image(old, new):  # Two tables may well use the same file names.
-        return list(_identities(replaced))
+    if _have_no_image_in_common(old, new):  # Two tables may well use the same file names.
+        return list(_sample_ids(replaced))
     new_files = [(s, next(filter(Path.exists, candidate_paths(folder, s)))) for s in new]
-    new_keys = {sample.key for sample in _identities(new_files)}
-    gone = [sample for sample in _identities(replaced) if sample.key not in new_keys]
+    new_keys = {sample.key for sample in _sample_ids(new_files)}
+    gone = [sample for sample in _sample_ids(replaced) if sample.key not in new_keys]
     if not gone:
         return []
 
-    old_keys, earlier = {s.key for s in _identities(replaced)}, {shard.sha256 for shard in old}
+    old_keys, earlier = {s.key for s in _sample_ids(replaced)}, {shard.sha256 for shard in old}
     rebuilt = [(shard, path) for shard, path in new_files if shard.sha256 not in earlier]
-    added = [sample for sample in _identities(rebuilt) if sample.key not in old_keys]
+    added = [sample for sample in _sample_ids(rebuilt) if sample.key not in old_keys]
     by_image = attrgetter("raw_hash")
     gone, added = _unpaired(gone, added, by_image), _unpaired(added, gone, by_image)
     unread = [sample for sample in gone if sample.key is None]
     return [s for s in gone if s.key is not None] + _unpaired(unread, added, attrgetter("subject"))
 
 
-def _share_no_image(old: Sequence[Shard], new: Sequence[Shard]) -> bool:
+def _have_no_image_in_common(old: Sequence[Shard], new: Sequence[Shard]) -> bool:
     if not (new and all(shard.image_hashes for shard in old)):
         return False
     before, after = (np.concatenate([s.hash_rows[:, 0] for s in shards]) for shards in (old, new))
     return not np.isin(before, after).any()
 
 
-def _identities(files: Iterable[tuple[Shard, Path | None]]) -> Iterator[Identity]:
+def _sample_ids(files: Iterable[tuple[Shard, Path | None]]) -> Iterator[SampleId]:
     for shard, path in files:
         rows = shard.rows
         unknown: list[None] = [None] * len(rows)
         keys = _keys(path, [0, *rows["end"][:-1].tolist()]) if path else unknown
         hashes = shard.hash_rows[:, 0].tolist() or unknown
         subjects = [shard.groups[number].subject for number in rows["group"].tolist()]
-        yield from map(Identity, keys, hashes, subjects)
+        yield from map(SampleId, keys, hashes, subjects)
 
 
 def _keys(path: Path, starts: list[int]) -> list[str]:
@@ -170,12 +172,12 @@ def _keys(path: Path, starts: list[int]) -> list[str]:
 
 
 def _unpaired(
-    samples: list[Identity], others: list[Identity], trait: Callable[[Identity], object]
-) -> list[Identity]:
-    """What is left of `samples` once each of `others` has taken one with the same trait."""
-    spare, left = Counter(map(trait, others)), []
+    samples: list[SampleId], others: list[SampleId], key: Callable[[SampleId], object]
+) -> list[SampleId]:
+    """The `samples` that remain after each of `others` is paired with one of the same `key`."""
+    spare, left = Counter(map(key, others)), []
     for sample in samples:
-        spare[trait(sample)] -= 1
-        if spare[trait(sample)] < 0:
+        spare[key(sample)] -= 1
+        if spare[key(sample)] < 0:
             left.append(sample)
     return left

@@ -2,9 +2,9 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor, as_completed
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, as_completed
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
@@ -36,7 +36,7 @@ from ..sources import dataset_name, open_source, rendering_seed
 from ..sources.base import Entry, Preset, Skip, Source
 from ..sources.download import UNREADABLE
 from .convert import convert
-from .journal import Identity, Journal, Outcome, lost_samples
+from .journal import Journal, Outcome, SampleId, lost_samples
 from .plan import ShardPlan, plan_shards
 
 
@@ -59,27 +59,27 @@ class Job:
 
     path: Path
     source: Source
-    share: ShardPlan
+    plan: ShardPlan
     settings: Settings
     versions: dict[str, str]
     earlier: list[Outcome]
 
     def run(self) -> tuple[Outcome, bool]:
-        """Stage the shard unless an earlier outcome still holds. Also says whether it did."""
-        entries = self.share.entries()
-        inputs = self._inputs(entries)
+        """Write the staged shard, unless an earlier outcome is up to date. True if written."""
+        entries = self.plan.entries()
+        inputs = self._hash_inputs(entries)
         for outcome in self.earlier:
-            if _still_holds(outcome, inputs, self.path.parent):
+            if _is_up_to_date(outcome, inputs, self.path.parent):
                 return outcome, False
         skips: list[Skip] = []
         shard = write_shard(self.path, self._samples(entries, skips), staged=True)
         return Outcome(self.path.name, inputs, shard, tuple(skips)), True
 
-    def _inputs(self, entries: list[Entry]) -> str:
+    def _hash_inputs(self, entries: list[Entry]) -> str:
         files = dict.fromkeys(name for entry in entries for name in (entry.source, *entry.needs))
         stamps = list(map(self.source.download.stamp, files))
         state = ascii((self.versions, stamps)).encode()
-        return hashlib.sha256(state + self.share.packed).hexdigest()
+        return hashlib.sha256(state + self.plan.packed).hexdigest()
 
     def _samples(self, entries: list[Entry], skips: list[Skip]) -> Iterator[Sample]:
         for result in convert(self.source, entries, self.settings.framing):
@@ -89,8 +89,8 @@ class Job:
                 yield result
 
 
-def _still_holds(outcome: Outcome, inputs: str, folder: Path) -> bool:
-    # A read can fail for a passing reason, which leaves no mark on the file.
+def _is_up_to_date(outcome: Outcome, inputs: str, folder: Path) -> bool:
+    # A read can fail for a temporary reason, which the file's stamp does not show.
     if outcome.inputs != inputs or any(skip.reason == UNREADABLE for skip in outcome.skips):
         return False
     return outcome.shard is None or find_intact(folder, outcome.shard) is not None
@@ -114,7 +114,7 @@ def normalize_dataset(
 ) -> Summary:
     """Normalize the download `raw` into shards in the folder `out`.
 
-    The preset defaults to "normalized". Faces that are already cut have only the one they came in.
+    The preset defaults to "normalized". Already normalized datasets have only their own preset.
     For "custom", `raw` is the table, and `camera`, `fov_deg` and `screen` describe its set-up.
     Called again, it writes only the shards that are missing, damaged or out of date. It fails
     if more than the fraction `max_damaged` of the frames cannot be used or, without `prune`, if the
@@ -137,50 +137,52 @@ def normalize_dataset(
     settings = Settings(preset, framing, source.follows_evaluation_lists)
     seed = rendering_seed(source.download)
     licence = source.licence if seed is None else "no dataset's terms apply: the faces are rendered"
-    origin = Dataset(name, source.title, source.family, licence, seed, source.already_cut)
-    for remark in source.listing_notes():
-        note(f"{source.download}: {remark}")
+    info = Dataset(name, source.title, source.family, licence, seed, source.already_cut)
+    for message in source.listing_notes():
+        note(f"{source.download}: {message}")
     plan, skips = plan_shards(source)
 
     with lock_output_dir(folder, MANIFEST_NAME, JOURNAL_NAME):
-        journal, versions = Journal(folder, origin, settings), library_versions()
-        held = journal.held()
+        journal, versions = Journal(folder, info, settings), library_versions()
+        current = journal.current_shards()
         if not prune:
-            _refuse_other_subjects(folder, held, plan)
+            _refuse_other_subjects(folder, current, plan)
         _claim_names(folder, journal, plan)
         if journal.manifest:  # Undo a switch that was killed halfway.
-            rename_all(plan_switch(folder, held, journal.files))
+            rename_all(plan_switch(folder, current, journal.files))
 
         earlier = defaultdict(list)
         for outcome in journal.outcomes:
             earlier[outcome.name].append(outcome)
-        place = folder.absolute()  # A cluster's workers run in other folders.
+        absolute = folder.absolute()  # A cluster's workers run in other folders.
         jobs = [
-            Job(place / shard, source, share, settings, versions, earlier[shard])
-            for shard, share in plan.items()
+            Job(absolute / shard, source, shard_plan, settings, versions, earlier[shard])
+            for shard, shard_plan in plan.items()
         ]
-        with _pool(workers, scheduler, source, place, len(jobs)) as pool:
-            outcomes, written = _run(jobs, pool, journal, f"Normalizing {origin}")
+        with _job_submitter(workers, scheduler, source, absolute, len(jobs)) as submit:
+            outcomes, written = _run(jobs, submit, journal, f"Normalizing {info}")
 
         skips += [skip for outcome in outcomes for skip in outcome.skips]
-        manifest = _manifest(origin, settings, versions, outcomes, skips)
+        manifest = _manifest(info, settings, versions, outcomes, skips)
         manifest = replace(manifest, screens=source.screens())
         damaged = [skip for skip in skips if skip.kind == "damaged"]
-        lost = lost_samples(folder, held, manifest.shards)
+        lost = lost_samples(folder, current, manifest.shards)
         if problems := _problems(manifest, damaged, max_damaged, [] if prune else lost):
             raise _failure(folder, journal, skips, problems)
-        _claim_names(folder, journal, plan)  # Hours may have passed.
+        _claim_names(folder, journal, plan)  # Again: other files may have appeared meanwhile.
         _switch(folder, journal, manifest, outcomes, skips)
-    written |= {shard.name for shard in set(manifest.shards) - set(held)}  # Staged earlier.
-    removed = {shard.name for shard in held} - {shard.name for shard in manifest.shards}
+    written |= {shard.name for shard in set(manifest.shards) - set(current)}  # Staged earlier.
+    removed = {shard.name for shard in current} - {shard.name for shard in manifest.shards}
     comparability = source.comparability(preset)
     return Summary(manifest, damaged, len(written), len(removed), len(lost), comparability)
 
 
-def _refuse_other_subjects(folder: Path, held: Sequence[Shard], plan: dict[str, ShardPlan]) -> None:
-    """This loss can be seen before any work is done."""
-    subjects = {group.subject for shard in held for group in shard.groups}
-    if subjects and not any(share.subjects & subjects for share in plan.values()):
+def _refuse_other_subjects(
+    folder: Path, current: Sequence[Shard], plan: dict[str, ShardPlan]
+) -> None:
+    """Fail before any work is done if the raw files have none of the folder's subjects."""
+    subjects = {group.subject for shard in current for group in shard.groups}
+    if subjects and not any(shard.subjects & subjects for shard in plan.values()):
         raise GazekitError(
             f"{folder} holds the shards of {shortlist(sorted(subjects), 3)}, and the raw files "
             "have none of these subjects. Restore the raw files, name another output folder, or "
@@ -193,7 +195,7 @@ def _claim_names(folder: Path, journal: Journal, plan: dict[str, ShardPlan]) -> 
     tars = folder.glob("*.tar")
     others = {path.name for path in tars if path.name not in journal.files or is_foreign(path)}
     needed = plan.keys() | {
-        s.name for s in journal.held() if candidate_paths(folder, s)[0].exists()
+        s.name for s in journal.current_shards() if candidate_paths(folder, s)[0].exists()
     }
     folded = {name.lower() for name in needed}  # Some file systems ignore the letter case.
     if taken := [name for name in others if name.lower() in folded]:
@@ -204,25 +206,29 @@ def _claim_names(folder: Path, journal: Journal, plan: dict[str, ShardPlan]) -> 
     journal.rewrite((journal.files | plan.keys()) - others, journal.outcomes)
 
 
-def _pool(
+@contextmanager
+def _job_submitter(
     workers: int | None, scheduler: str | None, source: Source, folder: Path, jobs: int
-) -> AbstractContextManager[Executor]:
+) -> Iterator[Callable[..., Future]]:
     if scheduler is None:
-        return worker_pool(workers, jobs)
-    from .cluster import cluster_pool
+        with worker_pool(workers, jobs) as pool:
+            yield pool.submit
+    else:
+        from .cluster import cluster_pool
 
-    return cluster_pool(scheduler, source.download, folder)
+        with cluster_pool(scheduler, source.download, folder) as submit:
+            yield submit
 
 
 def _run(
-    jobs: list[Job], pool: Executor, journal: Journal, title: str
+    jobs: list[Job], submit: Callable[..., Future], journal: Journal, title: str
 ) -> tuple[list[Outcome], set[str]]:
     """The jobs' outcomes in their order, and the names of the shards that they wrote."""
     # The small jobs go last, so that every worker is busy to the end.
-    by_size = sorted(jobs, key=lambda job: -job.share.count)
-    futures = {pool.submit(job.run): job for job in by_size}
+    by_size = sorted(jobs, key=lambda job: -job.plan.count)
+    futures = {submit(job.run): job for job in by_size}
     outcomes, written = {}, set()
-    with progress(title, sum(job.share.count for job in jobs), "frames") as meter:
+    with progress(title, sum(job.plan.count for job in jobs), "frames") as meter:
         for future in as_completed(futures):
             job, (outcome, is_new) = futures[future], future.result()
             outcomes[outcome.name] = outcome
@@ -231,10 +237,9 @@ def _run(
             if is_new and outcome.shard:
                 written.add(outcome.name)
                 if not (journal.manifest or job.earlier or job.path.exists()):
-                    rename_all(
-                        [candidate_paths(job.path.parent, outcome.shard)]
-                    )  # It displaces nothing.
-            meter.advance(job.share.count)
+                    # It replaces nothing, so it can take its final name at once.
+                    rename_all([candidate_paths(job.path.parent, outcome.shard)])
+            meter.advance(job.plan.count)
     return [outcomes[job.path.name] for job in jobs], written
 
 
@@ -261,9 +266,9 @@ def _manifest(
 
 
 def _problems(
-    manifest: Manifest, damaged: list[Skip], max_damaged: float, lost: list[Identity]
+    manifest: Manifest, damaged: list[Skip], max_damaged: float, lost: list[SampleId]
 ) -> list[str]:
-    """Why `manifest` must not become the folder's, each with its remedy."""
+    """The reasons not to switch to `manifest`, each with its remedy."""
     problems = []
     if len(damaged) > max_damaged * manifest.listed:
         problems.append(
@@ -287,7 +292,7 @@ def _problems(
 def _failure(
     folder: Path, journal: Journal, skips: list[Skip], problems: list[str]
 ) -> GazekitError:
-    """List the skips, apart from those of a finished set, and say what state the folder is in."""
+    """Write the skips, without replacing a finished folder's list, and make the error."""
     path = folder / (STAGED_PREFIX + SKIPPED_NAME if journal.manifest else SKIPPED_NAME)
     _write_skips(path, skips)
     listed = [f"{path} lists the {counted(len(skips), 'skipped frame')}."] if skips else []
@@ -299,7 +304,7 @@ def _failure(
 def _switch(
     folder: Path, journal: Journal, manifest: Manifest, outcomes: list[Outcome], skips: list[Skip]
 ) -> None:
-    """Make `manifest` the folder's."""
+    """Replace the folder's shards and manifest with the new ones."""
     path, content = folder / MANIFEST_NAME, dump_json(manifest, FORMAT_VERSION).encode()
     check_manifest_size(path, len(content))
     renames = plan_switch(folder, manifest.shards, journal.files)

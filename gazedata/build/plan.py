@@ -1,4 +1,4 @@
-"""Sharing out a download's entries among shards."""
+"""Dividing a download's entries into shards."""
 
 import marshal
 import zlib
@@ -13,7 +13,7 @@ from ..sources.base import Entry, Skip, Source, make_key
 
 SHARD_ENTRIES = 500
 MAX_FRAMES = 2_000_000  # ETH-XGaze has 1,083,492.
-_ATOMS = {str, bytes, int, float, bool, type(None)}
+_SCALAR_TYPES = {str, bytes, int, float, bool, type(None)}
 _STABLE_MARSHAL = 2  # Later versions also record which objects are shared.
 
 
@@ -27,7 +27,7 @@ class ShardPlan:
 
     @classmethod
     def of(cls, entries: list[Entry]) -> Self:
-        rows = [_builtin(tuple(entry), entry.place) for entry in entries]
+        rows = [_to_builtin(tuple(entry), entry.place) for entry in entries]
         packed = zlib.compress(marshal.dumps(rows, _STABLE_MARSHAL), level=1)
         return cls(len(entries), frozenset(entry.subject for entry in entries), packed)
 
@@ -35,17 +35,19 @@ class ShardPlan:
         return list(map(Entry._make, marshal.loads(zlib.decompress(self.packed))))
 
 
-def _builtin(value: Any, place: str) -> Any:
+def _to_builtin(value: Any, place: str) -> Any:
     """`value` in types that come back as they were. marshal turns any buffer into plain bytes."""
     kind = type(value)
     if kind in (tuple, list):
-        if _ATOMS.issuperset(map(type, value)):
+        if _SCALAR_TYPES.issuperset(map(type, value)):
             return value
-        return kind([item if type(item) in _ATOMS else _builtin(item, place) for item in value])
+        return kind(
+            [item if type(item) in _SCALAR_TYPES else _to_builtin(item, place) for item in value]
+        )
     if kind is dict:
-        keys, values = _builtin([*value], place), _builtin([*value.values()], place)
+        keys, values = _to_builtin([*value], place), _to_builtin([*value.values()], place)
         return dict(zip(keys, values, strict=True))
-    if isinstance(value, np.generic) and type(value.item()) in _ATOMS:
+    if isinstance(value, np.generic) and type(value.item()) in _SCALAR_TYPES:
         return value.item()
     raise GazekitError(
         f"{place}: its entry holds a value of type {kind.__name__}. A source's entries take "
@@ -54,8 +56,8 @@ def _builtin(value: Any, place: str) -> Any:
 
 
 def plan_shards(source: Source) -> tuple[dict[str, ShardPlan], list[Skip]]:
-    """Each shard's name and share, and the frames that the listing alone rules out."""
-    shares: dict[str, list[ShardPlan]] = defaultdict(list)
+    """Each shard's name and plan, and the frames that the listing alone rules out."""
+    shards: dict[str, list[ShardPlan]] = defaultdict(list)
     waiting, skips, keys = defaultdict(list), [], set()
     for count, entry in enumerate(source.entries(), start=1):
         if count > MAX_FRAMES:
@@ -71,12 +73,12 @@ def plan_shards(source: Source) -> tuple[dict[str, ShardPlan], list[Skip]]:
             keys.add(entry.key)
             waiting[group := make_key(entry.group)].append(entry)
             if len(waiting[group]) == SHARD_ENTRIES:
-                shares[group].append(ShardPlan.of(waiting.pop(group)))
+                shards[group].append(ShardPlan.of(waiting.pop(group)))
     for group, entries in waiting.items():
-        shares[group].append(ShardPlan.of(entries))
+        shards[group].append(ShardPlan.of(entries))
     plan = {
-        f"{group}-{number:06d}.tar": share
-        for group in sorted(shares)
-        for number, share in enumerate(shares[group])
+        f"{group}-{number:06d}.tar": shard
+        for group in sorted(shards)
+        for number, shard in enumerate(shards[group])
     }
     return plan, skips

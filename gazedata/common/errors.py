@@ -69,6 +69,6 @@ def shortlist(names: Iterable[str], limit: int = 8) -> str:
 
 
 def fold_name(typed: str) -> str:
-    """Without case or invisible marks: Anna and anna must not land in two splits."""
+    """Remove letter case and invisible characters, so that Anna and anna are one subject."""
     spaced = " ".join(unicodedata.normalize("NFKC", typed).casefold().split())
     return "".join(filter(str.isprintable, spaced))

@@ -30,14 +30,14 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic_writer(path: Path) -> Iterator[BinaryIO]:
-    """Open a file that takes the name `path` only once it is whole and on the disk."""
+    """Open a file that takes the name `path` only once it is complete and on the disk."""
     with atomic_path(path) as partial, partial.open("wb") as file:
         yield file
 
 
 @contextmanager
 def atomic_path(path: Path, suffix: str = "") -> Iterator[Path]:
-    """The same for a library that opens the file itself, and may go by its `suffix`."""
+    """The same for a library that opens the file itself, and may need a certain `suffix`."""
     partial = partial_path(path, suffix)
     with writing(path):
         try:
@@ -50,12 +50,12 @@ def atomic_path(path: Path, suffix: str = "") -> Iterator[Path]:
 
 
 def partial_path(path: Path, suffix: str = "") -> Path:
-    """A new hidden name. A process id would not do: a cluster's machines share those."""
+    """A new hidden name. It is random, as process ids repeat across a cluster's machines."""
     return path.with_name(f".{path.name}.{os.urandom(6).hex()}{_PARTIAL_SUFFIX}{suffix}")
 
 
 def remove_partial_files(folder: Path) -> None:
-    """Clear up after killed writers. The caller must hold the folder's lock."""
+    """Delete what killed writers left. The caller must hold the folder's lock."""
     for leftover in folder.glob(f".*{_PARTIAL_SUFFIX}"):
         leftover.unlink(missing_ok=True)
 
@@ -72,15 +72,15 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
-    """Write a table in which no text holds a control character or passes for a formula."""
+    """Write a table in which no text has a control character or looks like a formula."""
     with atomic_writer(path) as file:
         writer = csv.writer(codecs.getwriter("utf-8")(file, "replace"), lineterminator="\n")
-        writer.writerow(map(_inert, header))
-        writer.writerows(map(_inert, row) for row in rows)
+        writer.writerow(map(_escape_cell, header))
+        writer.writerows(map(_escape_cell, row) for row in rows)
 
 
-def _inert(cell: object) -> object:
-    """A leading quote is doubled, so that taking one away always gives the text back."""
+def _escape_cell(cell: object) -> object:
+    """Prefix formulas with a quote. Text that starts with one gets another, to be reversible."""
     if not isinstance(cell, str):
         return cell
     return "'" * cell.startswith(("=", "+", "-", "@", "'")) + printable(cell)
@@ -88,7 +88,7 @@ def _inert(cell: object) -> object:
 
 @contextmanager
 def lock_output_dir(folder: Path, *markers: str, wait_s: float = 0) -> Iterator[None]:
-    """Hold `folder` for one writer. It must be new, empty, or hold gazekit's own `markers`."""
+    """Lock `folder` for one writer. It must be new, empty, or hold gazekit's own `markers`."""
     from filelock import FileLock, Timeout  # Slow to import, and worker processes never lock.
 
     if folder.is_file():

@@ -40,9 +40,9 @@ def require_replaceable(path: Path, kind: FileKind) -> None:
 
 
 _VERSIONED = rb'\A\{\s*"format_version": \d+,\s*'
-_SEALED = _VERSIONED + rb'"checksum": "[0-9a-f]{64}",\s*'
+_WITH_CHECKSUM = _VERSIONED + rb'"checksum": "[0-9a-f]{64}",\s*'
 
-CALIBRATION = FileKind("a calibration from `gazekit calibrate`", _SEALED + b'"correction": ')
+CALIBRATION = FileKind("a calibration from `gazekit calibrate`", _WITH_CHECKSUM + b'"correction": ')
 INSPECTION_REPORT = FileKind(
     "a report from `gazekit inspect`",
     rb"\A\s*<!doctype html>.{,200}default-src 'none'; img-src data:.{,400}<title>Shards of ",
@@ -57,5 +57,5 @@ _MARKER_SIGNATURES = {
 
 
 def is_marker(path: Path) -> bool:
-    """Whether gazekit wrote this file that marks its folder. Most are from `records.seal`."""
-    return FileKind("a marker", _MARKER_SIGNATURES.get(path.name, _SEALED)).matches(path)
+    """Whether gazekit wrote this marker of an output folder. Most are from `dump_json`."""
+    return FileKind("a marker", _MARKER_SIGNATURES.get(path.name, _WITH_CHECKSUM)).matches(path)

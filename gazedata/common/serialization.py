@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from .errors import GazekitError, UsageError
 
-Record = TypeVar("Record")
+T = TypeVar("T")
 
 MAX_DOCUMENT_BYTES = 2 * 1024**3
 MAX_NAMED_DIFFERENCES = 6
@@ -25,11 +25,11 @@ def _fields(record: Any) -> dict[str, object]:
 
 
 def digest(value: object) -> str:
-    """A hash that names `value`."""
+    """The SHA-256 of `value` as JSON."""
     return hashlib.sha256(to_json(value).encode()).hexdigest()
 
 
-def parse(kind: type[Record], data: object) -> Record:
+def parse(kind: type[T], data: object) -> T:
     """Build a `kind` from plain data, checking every type. Raises ValueError naming the field."""
     from pydantic import ValidationError  # Slow to import, and a first `normalize` never parses.
 
@@ -48,13 +48,13 @@ def _adapter(kind: type) -> Any:
 
 
 def dump_json(record: object, format_version: int) -> str:
-    """The text of a document that `unseal` reads: a version, a checksum, and the record."""
+    """The text of a document that `load_json` reads: a version, a checksum, and the record."""
     head = {"format_version": format_version, "checksum": digest(record)}
     return to_json(head | _fields(record), indent=1) + "\n"
 
 
-def load_json(kind: type[Record], path: Path, format_version: int, remedy: str) -> Record:
-    """Read a sealed document, refusing one that is newer than `format_version` or altered."""
+def load_json(kind: type[T], path: Path, format_version: int, remedy: str) -> T:
+    """Read what `dump_json` wrote. Refuse a newer format version, or a wrong checksum."""
     try:
         if path.stat().st_size > MAX_DOCUMENT_BYTES:
             raise ValueError("it is larger than 2 GiB")
@@ -73,7 +73,7 @@ def load_json(kind: type[Record], path: Path, format_version: int, remedy: str) 
 
 
 def require_same(folder: Path, earlier: object, now: object) -> None:
-    """Refuse to go on in `folder` with other settings than those it was begun with."""
+    """Refuse to continue in `folder` with settings other than those it was started with."""
     if found := list(differences(earlier, now, "{name} was {first}, and is now {second}")):
         named, rest = found[:MAX_NAMED_DIFFERENCES], len(found[MAX_NAMED_DIFFERENCES:])
         more = f"; and {rest} more" if rest else ""

@@ -1,4 +1,4 @@
-"""Letting the loop finish its step and save before Ctrl-C, SIGTERM or SIGHUP acts."""
+"""Delaying Ctrl-C, SIGTERM and SIGHUP until a step that must not be interrupted is done."""
 
 import signal
 import threading
@@ -42,4 +42,4 @@ def deferred_interrupts() -> Iterator[list[int]]:
         restore()
     if received:
         signal.raise_signal(received[0])
-        raise KeyboardInterrupt  # The caller's own handler returned, but the loop has been left.
+        raise KeyboardInterrupt  # The caller's handler returned, but the work has already stopped.

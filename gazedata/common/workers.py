@@ -28,7 +28,7 @@ def available_cores() -> int:
 
 
 def library_versions() -> dict[str, str]:
-    """Of all that decides the bytes which a worker writes."""
+    """The versions of the libraries that determine a shard's bytes."""
     return {
         "gazekit": importlib.metadata.version("gazekit"),
         "numpy": np.__version__,
@@ -39,7 +39,7 @@ def library_versions() -> dict[str, str]:
 
 @contextmanager
 def worker_pool(workers: int | None, jobs: int) -> Iterator[Executor]:
-    """Up to `workers` processes (None: one a core) for that many `jobs`."""
+    """Up to `workers` processes (None: one per core) for that many `jobs`."""
     if workers is not None and workers < 1:
         raise UsageError(f"workers must be at least 1, not {workers}.")
     count = min(workers or available_cores(), jobs)

@@ -1,4 +1,4 @@
-"""What a face finder gives, and the interface of one."""
+"""The interface of a face finder, and its results."""
 
 import math
 from collections.abc import Sequence
@@ -14,29 +14,29 @@ from ..normalize import Labels, View
 
 
 class Square(NamedTuple):
-    """A part of a picture."""
+    """A square region of an image, which may be rotated."""
 
     center_px: FloatArray
     side_px: float
     clockwise_rad: float = 0.0
 
-    def to_picture(self, size_px: int) -> FloatArray:
-        """The map (3, 3) from the pixels of its cut to those of the picture."""
+    def to_image(self, size_px: int) -> FloatArray:
+        """The map (3, 3) from the pixels of its crop to those of the image."""
         matrix = axis_rotation("z", self.clockwise_rad)
         matrix[:2, :2] *= self.side_px / size_px
         matrix[:2, 2] = self.center_px - matrix[:2, :2] @ np.full(2, (size_px - 1) / 2)
         return matrix
 
-    def cut(self, image: Image, size_px: int) -> Image:
-        to_cut = np.linalg.inv(self.to_picture(size_px)).astype(np.float64)
-        # The finder's networks were trained on plain linear warps, and bear some aliasing.
+    def crop(self, image: Image, size_px: int) -> Image:
+        to_crop = np.linalg.inv(self.to_image(size_px)).astype(np.float64)
+        # The finder's networks were trained on plain linear warps, and tolerate some aliasing.
         shrink = self.side_px / size_px / 2
-        return View(Labels(), Camera(np.eye(3)), to_cut, size_px, shrink).crop(image)
+        return View(Labels(), Camera(np.eye(3)), to_crop, size_px, shrink).crop(image)
 
 
 @dataclass(frozen=True, eq=False)
 class Landmarks:
-    """One face in a picture."""
+    """One face in an image."""
 
     points_px: FloatArray
     """(6, 2): the four eye corners from image left to right, then the mouth corners."""
@@ -45,7 +45,7 @@ class Landmarks:
     box_px: FloatArray
     """Left, top, right, bottom."""
     confidence: float
-    """That this is a face, from 0 to 1."""
+    """The probability that this is a face, from 0 to 1."""
     surroundings: Square
     """Where to look for it in the next frame."""
 

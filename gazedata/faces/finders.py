@@ -45,8 +45,8 @@ class MeshFinder:
         )
 
     def detect(self, image: Image, window: Square) -> list[Square]:
-        cut = window.cut(image, DETECTOR_PX)
-        self._detector.setInput(cv2.dnn.blobFromImage(cut, 1 / 127.5, mean=(127.5,) * 3))
+        crop = window.crop(image, DETECTOR_PX)
+        self._detector.setInput(cv2.dnn.blobFromImage(crop, 1 / 127.5, mean=(127.5,) * 3))
         found, logits = (np.squeeze(x) for x in self._detector.forward(_DETECTOR_OUTPUTS))
         likely = np.flatnonzero(logits > MIN_DETECTOR_LOGIT)
         sizes_px = found[likely, 2:4]
@@ -54,8 +54,8 @@ class MeshFinder:
         points_px = found[likely].reshape(-1, 8, 2)[:, [0, 2, 3]] + _ANCHORS_PX[likely, None]
         boxes = np.column_stack([points_px[:, 0] - sizes_px / 2, sizes_px]).tolist()
         places = []
-        for i in cv2.dnn.NMSBoxes(boxes, _chance(logits[likely]).tolist(), 0, SAME_FACE_OVERLAP):
-            center_px, *eyes_px = _in_picture(points_px[i], window, DETECTOR_PX)
+        for i in cv2.dnn.NMSBoxes(boxes, _sigmoid(logits[likely]).tolist(), 0, SAME_FACE_OVERLAP):
+            center_px, *eyes_px = _in_image(points_px[i], window, DETECTOR_PX)
             side_px = MARGIN * sizes_px[i].max() * window.side_px / DETECTOR_PX
             places.append(Square(center_px, float(side_px), slope_rad(*eyes_px)))
         return places
@@ -63,18 +63,18 @@ class MeshFinder:
     def landmarks(self, image: Image, place: Square) -> Landmarks | None:
         if place.side_px < MARGIN * MIN_FACE_PX:
             return None
-        self._mesh.setInput(cv2.dnn.blobFromImage(place.cut(image, MESH_PX), 1 / 255))
+        self._mesh.setInput(cv2.dnn.blobFromImage(place.crop(image, MESH_PX), 1 / 255))
         found, logit = (np.squeeze(x) for x in self._mesh.forward(_MESH_OUTPUTS))
         if logit < MIN_MESH_LOGIT:
             return None
         mesh = found.reshape(-1, 3).astype(np.float64)
-        mesh_px = _in_picture(mesh[:, :2], place, MESH_PX)
+        mesh_px = _in_image(mesh[:, :2], place, MESH_PX)
         depths_px = (mesh[:, 2] - mesh[SIX_POINTS, 2].mean()) * place.side_px / MESH_PX
         return Landmarks(
             points_px=mesh_px[SIX_POINTS],
             rigid_points_px=np.column_stack([mesh_px, depths_px])[RIGID_POINTS],
             box_px=np.concatenate([mesh_px.min(0), mesh_px.max(0)]),
-            confidence=float(_chance(logit)),
+            confidence=float(_sigmoid(logit)),
             surroundings=_surroundings(mesh_px),
         )
 
@@ -122,19 +122,19 @@ def open_finder(name: str = "mesh") -> FaceFinder:
     return FINDERS[name]()
 
 
-def _in_picture(points_px: FloatArray, square: Square, size_px: int) -> FloatArray:
+def _in_image(points_px: FloatArray, square: Square, size_px: int) -> FloatArray:
     """The networks measure from a pixel's corner, and OpenCV from its centre."""
-    matrix = square.to_picture(size_px)
+    matrix = square.to_image(size_px)
     return (points_px - 0.5) @ matrix[:2, :2].T + matrix[:2, 2]
 
 
 def _surroundings(mesh_px: FloatArray) -> Square:
     roll_rad = slope_rad(mesh_px[SIX_POINTS[0]], mesh_px[SIX_POINTS[3]])
-    turn = axis_rotation("z", roll_rad)[:2, :2]
-    level_px = mesh_px @ turn
+    rotation = axis_rotation("z", roll_rad)[:2, :2]
+    level_px = mesh_px @ rotation
     low_px, high_px = level_px.min(0), level_px.max(0)
-    return Square(turn @ (low_px + high_px) / 2, MARGIN * (high_px - low_px).max(), roll_rad)
+    return Square(rotation @ (low_px + high_px) / 2, MARGIN * (high_px - low_px).max(), roll_rad)
 
 
-def _chance(logits: np.ndarray) -> np.ndarray:
+def _sigmoid(logits: np.ndarray) -> np.ndarray:
     return (1 + np.tanh(logits / 2)) / 2

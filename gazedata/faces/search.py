@@ -1,4 +1,4 @@
-"""Finding every face in a picture, and following faces through a video."""
+"""Finding every face in an image, and tracking faces through a video."""
 
 import itertools
 import math
@@ -15,13 +15,13 @@ from .finders import MARGIN
 from .pose import locate
 
 MAX_FACES = 100
-MAIN_FACE_LEAD = 1.5
-TILE_SHARES = (1 / 2, 1 / 4)
-"""Of the picture's longer side. A detector misses faces under a tenth of what it looks at."""
+MAIN_FACE_SIZE_RATIO = 1.5
+TILE_FRACTIONS = (1 / 2, 1 / 4)
+"""Of the image's longer side. A detector misses faces under a tenth of what it looks at."""
 TILE_STEP = 2 / 3
 MIN_TILE_PX = 256
-FRAMES_A_LOOK = 4
-"""While faces are followed, one window is searched for newcomers in this many frames."""
+SEARCH_INTERVAL_FRAMES = 4
+"""While faces are tracked, one window is searched for new faces once in this many frames."""
 
 MIN_OVERLAP = 0.25
 """Intersection over union. It is low, as boxes range from the features alone to the whole head."""
@@ -32,13 +32,13 @@ PROFILE_SHIFT_MM, UPWARD_SHIFT_MM = 25.0, 6.0
 
 
 def find_faces(finder: FaceFinder, image: Image) -> list[Landmarks]:
-    """The faces in an RGB picture, the largest first."""
+    """The faces in an RGB image, the largest first."""
     faces = _search(finder, image, _windows(image), [])
     return sorted(faces, key=lambda face: -face.surroundings.side_px)
 
 
 class NoMainFace(Exception):
-    """A labelled picture does not show whose label it is."""
+    """The image has no face, or it is unclear which of its faces the label belongs to."""
 
 
 def main_face(finder: FaceFinder, image: Image, camera: Camera) -> Face:
@@ -48,7 +48,7 @@ def main_face(finder: FaceFinder, image: Image, camera: Camera) -> Face:
     if face is None:
         raise NoMainFace("no face")
     first_px, *others_px = (landmarks.surroundings.side_px for landmarks in found)
-    if first_px < MAIN_FACE_LEAD * max(others_px, default=0):
+    if first_px < MAIN_FACE_SIZE_RATIO * max(others_px, default=0):
         raise NoMainFace("several faces of similar size")
     return face
 
@@ -62,35 +62,37 @@ class Tracker:
         self._frames = self._looks = 0
 
     def __call__(self, image: Image) -> list[Landmarks]:
-        followed: list[Landmarks] = []
+        tracked: list[Landmarks] = []
         for earlier in self._faces:
-            _add(followed, self._finder.landmarks(image, earlier.surroundings))
+            _add(tracked, self._finder.landmarks(image, earlier.surroundings))
         if not self._frames:
             self._faces = find_faces(self._finder, image)
         else:
-            self._faces = _search(self._finder, image, self._due(image, len(followed)), followed)
+            self._faces = _search(
+                self._finder, image, self._windows_to_search(image, len(tracked)), tracked
+            )
         self._frames += 1
         return list(self._faces)
 
-    def _due(self, image: Image, followed: int) -> list[Square]:
-        """All windows when a face is lost. Else they take turns, so that no frame is slow."""
-        if followed < len(self._faces):
+    def _windows_to_search(self, image: Image, tracked: int) -> list[Square]:
+        """All windows when a face is lost. Otherwise a few per frame, so that no frame is slow."""
+        if tracked < len(self._faces):
             return _windows(image)
-        if followed and self._frames % FRAMES_A_LOOK:
+        if tracked and self._frames % SEARCH_INTERVAL_FRAMES:
             return []
         whole, *tiles = _windows(image)
-        turns = [window for tile in tiles for window in (whole, tile)] or [whole]
-        count = 1 if followed else min(2, len(turns))
+        cycle = [window for tile in tiles for window in (whole, tile)] or [whole]
+        count = 1 if tracked else min(2, len(cycle))
         self._looks += count
-        return [turns[(self._looks + n) % len(turns)] for n in range(count)]
+        return [cycle[(self._looks + n) % len(cycle)] for n in range(count)]
 
 
 def _windows(image: Image) -> list[Square]:
-    """The whole picture, then overlapping tiles for the small faces."""
+    """The whole image, then overlapping tiles for the small faces."""
     size_px = np.array(image.shape[1::-1], np.float64)
     middle_px = (size_px - 1) / 2
     windows = [Square(middle_px, size_px.max())]
-    for side_px in size_px.max() * np.array(TILE_SHARES):
+    for side_px in size_px.max() * np.array(TILE_FRACTIONS):
         if side_px >= MIN_TILE_PX:
             steps = [
                 np.linspace(-spare / 2, spare / 2, math.ceil(spare / side_px / TILE_STEP) + 1)
@@ -130,12 +132,14 @@ def face_in_box(
     head_rotation: FloatArray | None = None,
 ) -> Face:
     """The face that the finder sees in the box (left, top, right, bottom), or else the box's."""
-    landmarks = _best_match(find_faces(finder, image), box_px) or _look_at(finder, image, box_px)
+    landmarks = _best_match(find_faces(finder, image), box_px) or _landmarks_in_box(
+        finder, image, box_px
+    )
     face = locate(landmarks, camera) if landmarks else None
     return face or _from_box_alone(box_px, camera, head_rotation)
 
 
-def _look_at(finder: FaceFinder, image: Image, box_px: FloatArray) -> Landmarks | None:
+def _landmarks_in_box(finder: FaceFinder, image: Image, box_px: FloatArray) -> Landmarks | None:
     """The landmark network finds many faces that the detector misses, once it is told where."""
     corners_px = box_px.reshape(2, 2)
     place = Square(corners_px.mean(0), MARGIN * np.ptp(corners_px, axis=0).max())

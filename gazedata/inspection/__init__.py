@@ -1,4 +1,4 @@
-"""A look at finished shards, before any hours are spent on them."""
+"""Checking and describing finished shards before training on them."""
 
 from pathlib import Path
 

@@ -13,18 +13,18 @@ from ..geometry import FloatArray
 from ..pages import Block, Chart, Facts, Gallery, Note, Page, Paragraph, Portrait, Section
 from ..shards.index import Shards
 from ..shards.sample import Sample
-from .summary import DIRECTIONS, Angles, Inspection, spread
-from .tables import count_tables, extent, facts, range_table
+from .summary import DIRECTIONS, Angles, Inspection, evenly_spaced
+from .tables import angle_name, count_tables, describe_subsample, facts, range_table
 
 SHEET_FACES = 24
-FACES_AN_EXTREME = 3
+FACES_PER_EXTREME = 3
 MAX_LISTED_SUBJECTS = 200
 MIN_SPAN_DEG = 0.5
 """An angle that varies less, such as a removed roll, has no extremes worth showing."""
 
-_REACHES_DEG = (15, 30, 45, 60, 90, 120, 180)
+_AXIS_LIMITS_DEG = (15, 30, 45, 60, 90, 120, 180)
 _CELLS_DEG = (1, 1.5, 2.5, 3, 5, 7.5, 15)
-"""Each divides every reach."""
+"""Each divides every limit."""
 _SHADES = LinearSegmentedColormap.from_list("samples", ["#c3daf2", "#3f83c9", "#0a1f4d"])
 
 
@@ -55,21 +55,21 @@ def _overview(found: Inspection) -> Iterator[Block]:
     if found.rendered:
         yield Note("These faces are rendered. Errors on them say nothing about real accuracy.")
     else:
-        yield Note("This page holds pictures from the dataset, so its licence covers the page too.")
+        yield Note("This page holds images from the dataset, so its licence covers the page too.")
 
 
 def _contact_sheet(shards: Shards, angles: Angles) -> Gallery:
     portraits = []
-    for row in spread(len(angles.positions), SHEET_FACES):
-        sample = shards[angles.positions[row]]
+    for row in evenly_spaced(len(angles.indices), SHEET_FACES):
+        sample = shards[angles.indices[row]]
         at = {name: a[row] for name, a in angles.degrees.items() if not np.isnan(a[row])}
         lines = [
-            f"{part} {_in_words(pitch_deg=at[f'{part}_pitch'], yaw_deg=at[f'{part}_yaw'])}"
-            for part in DIRECTIONS
+            f"{name} {_in_words(pitch_deg=at[f'{part}_pitch'], yaw_deg=at[f'{part}_yaw'])}"
+            for part, name in DIRECTIONS.items()
             if f"{part}_yaw" in at
         ]
         portraits.append(_portrait(sample, sample.key, *lines))
-    return Gallery(portraits, "Evenly spaced samples, by key. Left and right are the picture's.")
+    return Gallery(portraits, "Evenly spaced samples, by key. Left and right are the image's.")
 
 
 def _in_words(*, pitch_deg: float, yaw_deg: float) -> str:
@@ -83,8 +83,8 @@ def _distributions(found: Inspection, angles: Angles) -> Iterator[Block]:
         yield range_table(found)
     if "head_roll" in found.ranges:
         yield Paragraph(
-            "A head's pitch and yaw are those of the direction that it faces, as for a gaze. "
-            "Its roll is the clockwise turn about that direction."
+            "Facing pitch and yaw give the direction of the nose, as for a gaze. Facing roll is "
+            "the clockwise rotation about that direction. They are not the head's Euler angles."
         )
 
 
@@ -94,14 +94,16 @@ def _extremes(found: Inspection, shards: Shards, angles: Angles) -> Iterator[Blo
         rows = np.argsort(values_deg)[: np.count_nonzero(~np.isnan(values_deg))]  # NaN sorts last.
         if np.ptp(values_deg[rows]) < MIN_SPAN_DEG:
             continue
-        if len(rows) > 2 * FACES_AN_EXTREME:
-            rows = np.r_[rows[:FACES_AN_EXTREME], rows[-FACES_AN_EXTREME:]]
+        if len(rows) > 2 * FACES_PER_EXTREME:
+            rows = np.r_[rows[:FACES_PER_EXTREME], rows[-FACES_PER_EXTREME:]]
         for row in rows:
-            sample = shards[angles.positions[row]]
-            title = f"{name.replace('_', ' ')} {values_deg[row]:+z.1f}°"
+            sample = shards[angles.indices[row]]
+            title = f"{angle_name(name)} {values_deg[row]:+z.1f}°"
             portraits.append(_portrait(sample, title, sample.key))
     if portraits:
-        yield Gallery(portraits, f"The lowest and highest of each angle, over {extent(found)}.")
+        yield Gallery(
+            portraits, f"The lowest and highest of each angle, over {describe_subsample(found)}."
+        )
 
 
 def _portrait(sample: Sample, *caption: str) -> Portrait:
@@ -125,20 +127,20 @@ def _draw(angles: Angles, figure: Figure) -> None:
     panels = figure.subplots(1, len(parts), squeeze=False)[0]
     for axes, part, pitch_deg, yaw_deg in zip(panels, parts, pitches_deg, yaws_deg, strict=True):
         _draw_map(axes, np.histogram2d(pitch_deg, yaw_deg, edges_deg)[0], *edges_deg)
-        axes.set_title(f"{part.capitalize()} direction")
+        axes.set_title(f"{DIRECTIONS[part].capitalize()} direction")
 
 
 def _cell_edges_deg(pitches_deg: FloatArray, yaws_deg: FloatArray) -> list[FloatArray]:
-    high_deg = _reach_deg(pitches_deg)
-    wide_deg = max(_reach_deg(yaws_deg), high_deg)
+    high_deg = _axis_limit_deg(pitches_deg)
+    wide_deg = max(_axis_limit_deg(yaws_deg), high_deg)
     # Few samples get large cells, so that the counts still show a shape.
     wanted_deg = 2 * wide_deg / np.clip(1.5 * np.sqrt(yaws_deg.shape[1]), 24, 72)
     cell_deg = min(_CELLS_DEG, key=lambda size: abs(size - wanted_deg))
     return [np.linspace(-r, r, round(2 * r / cell_deg) + 1) for r in (high_deg, wide_deg)]
 
 
-def _reach_deg(angles_deg: FloatArray) -> int:
-    return next(reach for reach in _REACHES_DEG if reach >= np.nanmax(np.abs(angles_deg)))
+def _axis_limit_deg(angles_deg: FloatArray) -> int:
+    return next(limit for limit in _AXIS_LIMITS_DEG if limit >= np.nanmax(np.abs(angles_deg)))
 
 
 def _draw_map(axes: Axes, counts: FloatArray, pitch_deg: FloatArray, yaw_deg: FloatArray) -> None:

@@ -12,35 +12,35 @@ from ..shards.index import Shards
 from ..shards.manifest import OPTIONAL_LABELS, Dataset, Group, Settings, count_samples
 from ..sources.base import SplitName
 
-DIRECTIONS = ("gaze", "head")
-"""What has a pitch and a yaw."""
+DIRECTIONS = {"gaze": "gaze", "head": "facing"}
+"""The keys' prefixes, and the names that are shown. Elsewhere, head angles are Euler angles."""
 MAX_MEASURED = 200_000
 PROGRESS_STEP = 1_000
 
-Positions = NDArray[np.intp]
+SampleIndices = NDArray[np.intp]
 
 
 @dataclass(frozen=True)
 class Angles:
-    positions: Positions
+    indices: SampleIndices
     """(N,): the samples that were measured."""
     degrees: dict[str, FloatArray]
     """(N,) for each angle that any of them has, with NaN for those that lack it."""
 
 
-def spread(count: int, most: int) -> Positions:
-    """Up to `most` positions, evenly spaced over `count`."""
+def evenly_spaced(count: int, most: int) -> SampleIndices:
+    """Up to `most` indices, evenly spaced over `count`."""
     taken = min(count, most)
     return (2 * np.arange(taken) + 1) * count // (2 * taken)
 
 
 def measure_angles(shards: Shards) -> Angles:
-    """Of all samples or, above `MAX_MEASURED`, of an even subsample."""
-    positions = spread(len(shards), MAX_MEASURED)
-    gazes, heads = np.full((len(positions), 3), np.nan), np.full((len(positions), 3, 3), np.nan)
-    with progress("Reading labels", len(positions), "samples") as meter:
-        for row, position in enumerate(positions.tolist()):
-            labels = shards[position].labels
+    """The angles of all samples or, above `MAX_MEASURED`, of an evenly spaced subsample."""
+    indices = evenly_spaced(len(shards), MAX_MEASURED)
+    gazes, heads = np.full((len(indices), 3), np.nan), np.full((len(indices), 3, 3), np.nan)
+    with progress("Reading labels", len(indices), "samples") as meter:
+        for row, index in enumerate(indices.tolist()):
+            labels = shards[index].labels
             if labels.gaze is not None:
                 gazes[row] = labels.gaze
             if labels.head_rotation is not None:
@@ -48,14 +48,14 @@ def measure_angles(shards: Shards) -> Angles:
             if (row + 1) % PROGRESS_STEP == 0:
                 meter.advance(PROGRESS_STEP)
     degrees = _label_angles_deg(gazes, heads)
-    return Angles(positions, {name: a for name, a in degrees.items() if not np.isnan(a).all()})
+    return Angles(indices, {name: a for name, a in degrees.items() if not np.isnan(a).all()})
 
 
 def _label_angles_deg(gazes: FloatArray, heads: FloatArray) -> dict[str, FloatArray]:
     """The angles (...) of gazes (..., 3) and of head rotations (..., 3, 3).
 
-    A head's pitch and yaw are those of its facing direction, and its roll is the turn about that
-    direction. 300W-LP's Euler angles would give an upright profile any pitch and roll.
+    A head's pitch and yaw are those of its facing direction, and its roll is the rotation about
+    that direction. 300W-LP's Euler angles would give an upright profile any pitch and roll.
     """
     gaze, facing = gaze_to_angles(gazes), gaze_to_angles(facing_direction(heads))
     radians = {
@@ -108,7 +108,7 @@ class Inspection:
     subjects: int
     labelled: dict[str, int]
     unturned: int
-    """Samples that keep their roll against the preset, having no head pose or eye line."""
+    """Samples that could not have their roll removed, lacking a head pose and an eye line."""
     listed: int
     filtered: dict[str, int]
     damaged: dict[str, int]
@@ -138,7 +138,7 @@ def summarize(shards: Shards, angles: Angles) -> Inspection:
         listed=manifest.listed,
         filtered=manifest.filtered,
         damaged=manifest.damaged,
-        measured=len(angles.positions),
+        measured=len(angles.indices),
         ranges={name: Range.of(values) for name, values in angles.degrees.items()},
         by_split=_split_counts(groups),
         by_subject=groups,

@@ -4,7 +4,7 @@ from dataclasses import astuple
 
 from ..common.errors import counted
 from ..pages import Table
-from .summary import Inspection
+from .summary import DIRECTIONS, Inspection
 
 _LABEL_NAMES = {"gaze": "gaze", "head_rotation": "head pose", "eye_centers_px": "eye centres"}
 
@@ -13,7 +13,7 @@ def facts(found: Inspection) -> dict[str, str]:
     seed = f" (seed {found.dataset.rendering_seed})" if found.rendered else ""
     lists = ", with the evaluation lists" if found.settings.evaluation_lists else ""
     labels = (f"{_LABEL_NAMES[name]} on {n:,}" for name, n in found.labelled.items() if n)
-    unturned = f"{found.unturned:,} kept with their roll, having no usable eye line"
+    unrotated = f"{found.unturned:,} kept with their roll, having no usable eye line"
     lines = {
         "Dataset": f"{found.dataset}{seed}",
         "Licence": found.dataset.licence,
@@ -21,7 +21,7 @@ def facts(found: Inspection) -> dict[str, str]:
         "Framing": _framing(found),
         "Samples": f"{found.samples:,} from {counted(found.subjects, 'subject')}",
         "Labels": ", ".join(labels) or "none",
-        "Unturned": unturned if found.unturned else "",
+        "Unrotated": unrotated if found.unturned else "",
         "Shards": f"{found.shards:,} of {found.shards_in_folder:,} in {found.folder}, "
         f"{found.size_bytes / 1e6:,.2f} MB; every hash matches",
     }
@@ -40,17 +40,24 @@ def count_tables(found: Inspection, max_subjects: int) -> list[Table]:
     return [splits, *listed, _skips(found)]
 
 
-def extent(found: Inspection) -> str:
+def describe_subsample(found: Inspection) -> str:
     """Which samples were measured."""
     is_exact = found.measured == found.samples
     return "every sample" if is_exact else f"an even subsample of {found.measured:,}"
 
 
+def angle_name(key: str) -> str:
+    """Such as "facing yaw" for `head_yaw`."""
+    direction, _, angle = key.partition("_")
+    return f"{DIRECTIONS[direction]} {angle}"
+
+
 def range_table(found: Inspection) -> Table:
     return Table(
         ["Angle", "Min", "5%", "Median", "95%", "Max"],
-        [(name.replace("_", " "), *map(_tidy, astuple(r))) for name, r in found.ranges.items()],
-        f"Labels in degrees, over {extent(found)}. Positive is up, the image's left, or clockwise.",
+        [(angle_name(name), *map(_round_deg, astuple(r))) for name, r in found.ranges.items()],
+        f"Labels in degrees, over {describe_subsample(found)}. "
+        "Positive is up, the image's left, or clockwise.",
     )
 
 
@@ -86,5 +93,5 @@ def _framing(found: Inspection) -> str:
     return ", ".join(str(part) for part in parts if part)
 
 
-def _tidy(angle_deg: float) -> float:
+def _round_deg(angle_deg: float) -> float:
     return round(angle_deg, 2) + 0.0  # Never -0.00.

@@ -1,4 +1,4 @@
-"""Faces with gaze arrows and head axes, which the page draws over each picture as SVG."""
+"""Faces with gaze arrows and head axes, which the page draws over each image as SVG."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from ..images import jpeg_size_px
 ARROW_COLORS = ("#ffd60a", "#ff5ce1", "#3df2f2", "#ffffff", "#ff9633")
 AXIS_COLORS = {"head x": "#ff453a", "head y (down)": "#30d158", "head forward": "#3d9bff"}
 
-# Lengths and places are in hundredths of the picture's side.
+# Lengths and positions are in hundredths of the image's side.
 _CENTER, _CORNER = np.array([50.0, 50.0]), np.array([17.0, 80.0])
 _ARROW_LENGTH, _AXIS_LENGTH, _CORNER_AXIS_LENGTH = 48.0, 30.0, 15.0
 _BARB_LENGTH = 4.0
@@ -45,7 +45,7 @@ class Portrait:
     def _axes(self) -> Iterator[Stroke]:
         if (head := self.head_rotation) is None:
             return
-        # Where there are arrows, the axes make way for them.
+        # Where there are arrows, the axes move to a corner.
         start, length = (_CORNER, _CORNER_AXIS_LENGTH) if self.gazes else (_CENTER, _AXIS_LENGTH)
         axes = zip(AXIS_COLORS, (head[:, 0], head[:, 1], facing_direction(head)), strict=True)
         for label, axis in sorted(axes, key=lambda named: -named[1][2]):  # The nearest on top.

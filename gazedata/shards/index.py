@@ -33,7 +33,7 @@ class Shards:
         self, folder: ShardFolder, manifest: Manifest, shards: Iterable[Shard], pattern: str = ""
     ) -> None:
         self.location = folder.location(pattern)
-        """What opens these samples again."""
+        """The path or URL that opens these samples again."""
         self.folder, self.manifest, self.shards = folder, manifest, tuple(shards)
         self.groups = [group for shard in self.shards for group in shard.groups]
         rows = [shard.rows for shard in self.shards]
@@ -48,12 +48,12 @@ class Shards:
     def __iter__(self) -> Iterator[Sample]:
         return map(self.__getitem__, range(len(self)))
 
-    def __getitem__(self, position: int) -> Sample:
-        position = range(len(self))[position]
-        shard = self._shard_of[position]
-        follows = position > 0 and self._shard_of[position - 1] == shard
-        start = int(self._rows["end"][position - 1]) if follows else 0
-        stop = int(self._rows["end"][position])
+    def __getitem__(self, index: int) -> Sample:
+        index = range(len(self))[index]
+        shard = self._shard_of[index]
+        follows = index > 0 and self._shard_of[index - 1] == shard
+        start = int(self._rows["end"][index - 1]) if follows else 0
+        stop = int(self._rows["end"][index])
         try:
             return Sample.from_tar(self.folder.read(self.shards[shard], start, stop))
         except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
@@ -69,9 +69,9 @@ class Shards:
 
     @cached_property
     def image_hashes(self) -> NDArray[np.uint64]:
-        """(N, 2): a hash of each sample's raw image, and one of its crop, in one hash space.
+        """(N, 2): a hash of each sample's raw image, and one of its crop. The two are comparable.
 
-        Shards that record none are read, and give the crop's hash in both columns.
+        Shards without stored hashes are read, and give the crop's hash in both columns.
         """
         fetch_together([(self.folder, [shard for shard in self.shards if not shard.image_hashes])])
         hashes, start = np.empty((len(self), 2), np.uint64), 0
@@ -80,8 +80,8 @@ class Shards:
             if shard.image_hashes:
                 hashes[start:end] = shard.hash_rows
             else:
-                for position in range(start, end):
-                    hashes[position] = content_hash(self[position].jpeg)
+                for index in range(start, end):
+                    hashes[index] = content_hash(self[index].jpeg)
             start = end
         return hashes
 
@@ -131,8 +131,8 @@ class Shards:
         groups = self._group_of if mask is None else self._group_of[mask]
         return sorted({self.groups[number].subject for number in np.unique(groups)})
 
-    def holding(self, mask: Mask) -> list[Shard]:
-        """The shards that these samples lie in."""
+    def containing(self, mask: Mask) -> list[Shard]:
+        """The shards that contain these samples."""
         return [self.shards[number] for number in np.unique(self._shard_of[mask])]
 
 
@@ -141,7 +141,7 @@ def fetch_shards(parts: Sequence[Shards], masks: Sequence[Mask] | None = None) -
 
     Without this, each is downloaded when it is first read. Local shards need nothing.
     """
-    needed = map(Shards.holding, parts, masks) if masks else (part.shards for part in parts)
+    needed = map(Shards.containing, parts, masks) if masks else (part.shards for part in parts)
     fetch_together([(part.folder, shards) for part, shards in zip(parts, needed, strict=True)])
 
 
@@ -167,7 +167,7 @@ def open_shards(location: str | Path, *, verify: bool = True, offline: bool = Fa
 
 
 def _matching(shards: tuple[Shard, ...], folder: ShardFolder, pattern: str) -> tuple[Shard, ...]:
-    if not _most_names(pattern) <= MAX_PATTERN_NAMES:
+    if not _max_expansions(pattern) <= MAX_PATTERN_NAMES:
         raise UsageError(
             f"The braces in {folder}/{pattern} stand for more than {MAX_PATTERN_NAMES:,} names. "
             "Narrow them, or use *."
@@ -188,7 +188,7 @@ def _matching(shards: tuple[Shard, ...], folder: ShardFolder, pattern: str) -> t
     return tuple(shard for shard in shards if shard.name in chosen)
 
 
-def _most_names(pattern: str) -> float:
+def _max_expansions(pattern: str) -> float:
     """An upper bound, because `braceexpand` builds whole ranges before it gives the first name."""
     count = 1.0
     while inner := re.search(r"\{([^{}]*)\}", pattern):

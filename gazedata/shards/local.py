@@ -27,7 +27,7 @@ def staged_path(path: Path, sha256: str) -> Path:
 
 
 def candidate_paths(folder: Path, shard: Shard) -> tuple[Path, Path]:
-    """Where the shard may lie: its staged path, and its own."""
+    """The shard's staged path, and its final one."""
     return staged_path(folder / shard.name, shard.sha256), folder / shard.name
 
 
@@ -38,7 +38,7 @@ def find_intact(folder: Path, shard: Shard) -> Path | None:
 
 
 def shard_problem(path: Path, shard: Shard) -> str | None:
-    """How the file differs from its record, if it does."""
+    """How the file differs from the manifest, or None if it does not."""
     if not path.is_file():
         return "is missing"
     if (size_bytes := path.stat().st_size) != shard.size_bytes:
@@ -93,7 +93,7 @@ class LocalFolder:
         )
 
     def verify(self, shards: Sequence[Shard]) -> None:
-        """A tar that is cut or altered does not say so."""
+        """Check every hash: a truncated or altered tar can be read without any error."""
         for_each(self._verify, shards, f"Checking {self}", available_cores())
 
     def trust(self, shards: Sequence[Shard]) -> None:
@@ -106,10 +106,10 @@ class LocalFolder:
     def _verify(self, shard: Shard) -> None:
         for path in candidate_paths(self._folder, shard):
             stamp = _stamp(path.stat()) if path.exists() else ()
-            if not (fault := shard_problem(path, shard)):
+            if not (problem := shard_problem(path, shard)):
                 self._accepted[shard.name] = path, stamp
                 return
-        raise GazekitError(f"{path} {fault}. {REBUILD}")
+        raise GazekitError(f"{path} {problem}. {REBUILD}")
 
 
 def _stamp(status: os.stat_result) -> Stamp:
@@ -123,7 +123,7 @@ def for_each(
     threads: int,
     stop: Callable[[], None] = lambda: None,
 ) -> None:
-    """Act in parallel, up to the first error. `stop` hurries the actions that are under way."""
+    """Run in parallel, up to the first error. `stop` should abort the running actions."""
     pool = ThreadPoolExecutor(threads)
     try:
         with progress(title, len(shards), "shards") as meter:

@@ -22,7 +22,7 @@ MAX_MANIFEST_BYTES = 128 * 1024**2  # ETH-XGaze's million samples take 35 MB.
 
 OPTIONAL_LABELS = ("gaze", "head_rotation", "eye_centers_px")
 INDEX_ROW = np.dtype([("end", "<u4"), ("group", "<u2"), ("labels", "u1")])
-"""A sample's end in its tar, its place in `Shard.groups`, and a bit for each optional label."""
+"""A sample's end in its tar, its index in `Shard.groups`, and a bit for each optional label."""
 HASH_ROW = np.dtype((">u8", 2))
 """The `content_hash` of a sample's raw image, and that of its crop."""
 
@@ -55,7 +55,7 @@ class Dataset:
 
 @dataclass(frozen=True)
 class Settings:
-    """All that decides the shards' bytes, besides the raw files."""
+    """The options that determine the shards' bytes, besides the raw files."""
 
     preset: Preset
     framing: Framing
@@ -76,9 +76,9 @@ class Shard:
     sha256: str
     groups: tuple[Group, ...]
     index: str
-    """One `INDEX_ROW` a sample, in base64."""
+    """One `INDEX_ROW` per sample, in base64."""
     image_hashes: str = ""
-    """One `HASH_ROW` a sample, in base64. gazekit 0.1 wrote none."""
+    """One `HASH_ROW` per sample, in base64. gazekit 0.1 wrote none."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[\w-]+\.tar", self.name):
@@ -129,7 +129,7 @@ class Manifest:
 
     @property
     def unlevelled(self) -> int:
-        """How many samples keep their roll against the preset, having no head pose or eye line."""
+        """How many samples could not have their roll removed, lacking a head pose and eye line."""
         if self.dataset.already_cut or not self.settings.framing.remove_roll:
             return 0
         return self.kept - max(self.labelled["head_rotation"], self.labelled["eye_centers_px"])

@@ -35,7 +35,7 @@ QUIET_WAIT_S = 2.0
 ATTEMPTS, FIRST_PAUSE_S = 4, 1.0
 """The pause doubles with each attempt."""
 TIMEOUT_S = 20.0
-"""For connecting, and for any silence after that."""
+"""For connecting, and for each read."""
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT)
 _UPLOAD = "Name a folder that `gazekit normalize` wrote, and upload all of it."
 
@@ -45,7 +45,7 @@ class RemoteFolder:
         self._url, self._offline = url, offline
         self._cache = _caches() / digest(str(url))[:16]
         self._checked: set[str] = set()
-        """The names of the shards that this process has found whole."""
+        """The names of the shards that this process has verified."""
 
     def __str__(self) -> str:
         return str(self._url)
@@ -76,18 +76,20 @@ class RemoteFolder:
         return sum(shard.size_bytes for shard in shards if not self._file(shard).exists())
 
     def fetch(self, shards: Sequence[Shard]) -> None:
-        if not (doubtful := self._not_whole(shards)):
+        if not (absent := self._missing_or_damaged(shards)):
             return
         if self._offline:
-            raise GazekitError(f"{self}/{doubtful[0].name} is not in the cache.")
+            raise GazekitError(f"{self}/{absent[0].name} is not in the cache.")
         with self._locked():
-            if missing := self._not_whole(doubtful):  # Another process may have brought them.
+            if missing := self._missing_or_damaged(
+                absent
+            ):  # Another process may have fetched them.
                 self._download(missing)
 
     def _file(self, shard: Shard) -> Path:
         return self._cache / f"{shard.sha256}.tar"
 
-    def _not_whole(self, shards: Sequence[Shard]) -> list[Shard]:
+    def _missing_or_damaged(self, shards: Sequence[Shard]) -> list[Shard]:
         def check(shard: Shard) -> None:
             if shard_problem(self._file(shard), shard) is None:
                 self._checked.add(shard.name)
@@ -163,9 +165,9 @@ class _Downloader:
         """Set it to end every download that is under way."""
 
     def download(
-        self, name: str, path: Path, max_bytes: int, fault_of: Callable[[Path], str | None]
+        self, name: str, path: Path, max_bytes: int, find_problem: Callable[[Path], str | None]
     ) -> None:
-        """Write the file to `path`. `fault_of` says what is wrong with a copy, if anything."""
+        """Write the file to `path`. `find_problem` says what is wrong with a copy, if anything."""
         import fsspec  # Slow to import.
 
         def after_chunk(size_bytes: int | None, received_bytes: int) -> None:
@@ -181,19 +183,19 @@ class _Downloader:
             try:
                 callback = fsspec.Callback(hooks={"limit": after_chunk})
                 self._files.get_file(request, str(path), callback=callback)
-                fault, remedy = fault_of(path), _UPLOAD
+                problem, remedy = find_problem(path), _UPLOAD
             except _TooLong:
-                fault, remedy = f"has more than {max_bytes:,} bytes", _UPLOAD
+                problem, remedy = f"has more than {max_bytes:,} bytes", _UPLOAD
             except Exception as error:  # Each library below fsspec has errors of its own.
                 if getattr(error, "errno", None) in _DISK_ERRORS:
                     raise
-                _refuse_if_lasting(error, shown)
-                fault = f"cannot be fetched: {_reason(error)}"
+                _raise_if_permanent(error, shown)
+                problem = f"cannot be fetched: {_reason(error)}"
                 remedy = "Check the URL and the network, and run the command again."
-            if fault is None:
+            if problem is None:
                 return
             if attempt == ATTEMPTS or self.stopped.wait(FIRST_PAUSE_S * 2 ** (attempt - 1)):
-                raise GazekitError(f"{shown} {fault}, after {attempt} attempts. {remedy}")
+                raise GazekitError(f"{shown} {problem}, after {attempt} attempts. {remedy}")
             note(f"Trying {shown} again")
 
 
@@ -202,7 +204,7 @@ class _TooLong(Exception):
 
 
 def _file_system(scheme: str) -> Any:
-    """A new one each time, because a cached one would keep old credentials."""
+    """A new file system each time, because a cached one would keep old credentials."""
     if scheme != "s3":
         import aiohttp
         import fsspec
@@ -227,8 +229,8 @@ def _file_system(scheme: str) -> Any:
     return files
 
 
-def _refuse_if_lasting(error: Exception, shown: str) -> None:
-    """Raise for an answer that another attempt would not change."""
+def _raise_if_permanent(error: Exception, shown: str) -> None:
+    """Raise for an error that a retry would not fix."""
     if isinstance(error, FileNotFoundError):
         raise GazekitError(f"{shown} does not exist. {_UPLOAD}") from None
     is_denied = isinstance(error, PermissionError) or getattr(error, "status", 0) in (401, 403)
@@ -239,7 +241,7 @@ def _refuse_if_lasting(error: Exception, shown: str) -> None:
 
 
 def _reason(error: Exception) -> str:
-    """The libraries' own texts quote whole URLs, secrets included."""
+    """The error's text without its URLs, which may hold secrets."""
     if status := getattr(error, "status", None):
         return f"HTTP status {status}"
     return re.sub(r"\S+://\S+|\?\S+", "...", str(error)).rstrip(". ") or type(error).__name__

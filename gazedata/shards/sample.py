@@ -33,12 +33,12 @@ class Sample:
     split: SplitName | None
     labels: Labels
     raw_hash: int | None = field(default=None, compare=False)
-    """The raw image's `content_hash`, on its way to the manifest. The tar does not hold it."""
+    """The raw image's `content_hash`, which is stored in the manifest and not in the tar."""
 
     @property
     def image(self) -> Image:
         try:
-            jpeg_size_px(self.jpeg)  # Refuses a huge picture before memory is taken for it.
+            jpeg_size_px(self.jpeg)  # Refuses a huge image before memory is taken for it.
             return decode_jpeg(self.jpeg)
         except ValueError as error:
             raise GazekitError(

@@ -22,7 +22,7 @@ class Url:
     query: str = field(repr=False)
 
     def __str__(self) -> str:
-        """All that may be shown or recorded."""
+        """The URL without its secrets, which is safe to show and store."""
         return f"{self.scheme}://{self.host}{self.path}"
 
     @classmethod
@@ -68,5 +68,5 @@ class Url:
 
 
 def parse_location(location: str | Path) -> Url | Path:
-    """Either can be printed safely."""
+    """A URL or a local path. Printing the result shows no secret."""
     return Url.parse(str(location)) if _URL_START.match(str(location)) else Path(location)

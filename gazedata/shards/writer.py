@@ -75,7 +75,7 @@ def _write(file: BinaryIO, name: str, samples: Iterable[Sample]) -> Shard:
 def plan_switch(
     folder: Path, shards: Sequence[Shard], owned: Iterable[str]
 ) -> list[tuple[Path, Path]]:
-    """The renames after which, of the files named `owned`, just `shards` are in view."""
+    """The renames that give `shards` their final names and stage all other `owned` files."""
     moves = (candidate_paths(folder, shard) for shard in shards)
     arriving = [(staged, own) for staged, own in moves if staged.exists()]
     staying = {shard.name for shard in shards} - {own.name for _, own in arriving}
@@ -96,7 +96,7 @@ def remove_staged(folder: Path) -> None:
 
 
 def is_foreign(path: Path) -> bool:
-    """Whether another program wrote this. A file that is no tar at all may be a damaged shard."""
+    """Whether another program wrote this. A file that is not a tar may be a damaged shard."""
     if not path.is_file():
         return True
     try:

@@ -56,7 +56,7 @@ def read_camera_file(path: Path) -> CalibratedCamera:
 
 def _calibration(fields: "_Fields") -> CalibratedCamera:
     matrix = fields.numbers(MATRIX, [9]).reshape(3, 3)
-    distortion, fisheye = fields.numbers(DISTORTION, range(4, 15)), _says_fisheye(fields)
+    distortion, fisheye = fields.numbers(DISTORTION, range(4, 15)), _declares_fisheye(fields)
     if (distortion != 0).any() and (distortion % 1 == 0).all():
         raise ValueError(
             f"the distortion coefficients are whole numbers: {distortion.tolist()}. Write "
@@ -71,12 +71,12 @@ def _calibration(fields: "_Fields") -> CalibratedCamera:
         raise ValueError(f"{error}. {advice}") from None
     if fisheye is None and _may_be_fisheye(camera):
         raise ValueError(f"its four coefficients fit two lens models. {_NAME_THE_MODEL}")
-    optics = CalibratedCamera(camera, _size_px(fields, camera))
-    _check_against_size(optics)
-    return optics
+    intrinsics = CalibratedCamera(camera, _size_px(fields, camera))
+    _check_against_size(intrinsics)
+    return intrinsics
 
 
-def _says_fisheye(fields: "_Fields") -> bool | None:
+def _declares_fisheye(fields: "_Fields") -> bool | None:
     if fields.has(MODEL):
         model = fields.text(MODEL).lower()
         if model not in IS_FISHEYE:
@@ -88,7 +88,7 @@ def _says_fisheye(fields: "_Fields") -> bool | None:
 
 
 def _may_be_fisheye(camera: Camera) -> bool:
-    """Four coefficients pass for a pinhole's only if they and the lens are both ordinary.
+    """Four coefficients count as a pinhole's only if they and the lens are both ordinary.
 
     The fisheye model of an ordinary lens has a first coefficient near 1/3.
     """
@@ -111,9 +111,9 @@ def _size_px(fields: "_Fields", camera: Camera) -> tuple[int, int] | None:
     return round(width_px), round(height_px)
 
 
-def _check_against_size(optics: CalibratedCamera) -> None:
-    x_px, y_px = optics.calibrated.matrix[:2, 2].tolist()
-    width_px, height_px = optics.size_px or (round(2 * x_px), round(2 * y_px))
+def _check_against_size(intrinsics: CalibratedCamera) -> None:
+    x_px, y_px = intrinsics.calibrated.matrix[:2, 2].tolist()
+    width_px, height_px = intrinsics.size_px or (round(2 * x_px), round(2 * y_px))
     if not (
         min(width_px, height_px) >= 16
         and max(abs(x_px / width_px - 0.5), abs(y_px / height_px - 0.5)) <= MAX_OFF_CENTER
@@ -123,7 +123,7 @@ def _check_against_size(optics: CalibratedCamera) -> None:
             f"{width_px}x{height_px}. {_CHECK_NUMBERS}"
         )
     try:
-        optics.camera(width_px, height_px)
+        intrinsics.camera(width_px, height_px)
     except ValueError as error:
         raise ValueError(f"{error}. {_CHECK_NUMBERS}") from None
 
@@ -204,7 +204,7 @@ def _read_npz(path: Path) -> dict[str, Any]:
     try:
         with np.load(content, allow_pickle=False) as file:
             return {k: file[k].flat[:MAX_ITEMS].tolist() for k in file if _plain(k) in wanted}
-    except Exception as error:  # The zip and array readers share no kind of error.
+    except Exception as error:  # The zip and array readers have no common error type.
         raise ValueError(f"{error}. Save plain arrays of numbers with numpy.savez") from None
 
 

@@ -42,8 +42,8 @@ class Custom(Source):
         fov_deg: float | None = None,
         screen: str | Path | None = None,
     ) -> None:
-        """`camera`, `fov_deg` and `screen` serve the rows that name none of their own."""
-        super().__init__(_Anywhere(table.parent.absolute()))
+        """`camera`, `fov_deg` and `screen` apply to the rows that name none of their own."""
+        super().__init__(_UnrestrictedFolder(table.parent.absolute()))
         self._rows = rows = read_label_table(table, needs_camera_gaze=False)
         _check_subjects(rows)
         _note_pan_and_tilt(rows)
@@ -52,8 +52,8 @@ class Custom(Source):
         self.already_cut = any(row.normalized for row in rows)
         if self.already_cut:
             _check_normalized(rows, has_rig=any(x is not None for x in (camera, fov_deg, screen)))
-        usual = Rig(choose_optics(camera, fov_deg), read_screen(Path(screen)) if screen else None)
-        self._rigs = usual.for_rows(rows, table.parent)
+        default = Rig(choose_optics(camera, fov_deg), read_screen(Path(screen)) if screen else None)
+        self._rigs = default.for_rows(rows, table.parent)
         if not self.already_cut:
             finder_files()  # Fetched here, and not by every worker at once.
 
@@ -69,7 +69,7 @@ class Custom(Source):
         rigs = {names: rig.to_builtins() for names, rig in self._rigs.items()}
         boxes: dict[str, dict[tuple[float, ...], int]] = defaultdict(dict)
         for row in self._rows:
-            # A key outlasts the correction of a box, and an image may have several.
+            # Number the boxes of an image, so that correcting a box keeps its key.
             number = boxes[row.image].setdefault(row.box_px, len(boxes[row.image]))
             key, split = _key(row.image, number), SPLITS.get(row.split)
             annotation = tuple(row), rigs[row.camera, row.screen]
@@ -86,14 +86,14 @@ class Custom(Source):
         if row.normalized:
             return Crop(photo, row.crop_labels())
         try:
-            camera = rig.optics.camera(*photo.size_px)
+            camera = rig.intrinsics.camera(*photo.size_px)
         except ValueError as error:
             raise BadFile("not from that camera", entry.source, str(error)) from None
         return Frame(photo, row.labelled(_find_face(row, image, camera), rig.screen))
 
 
 def _key(image: str, face_number: int) -> str:
-    """Unlike the datasets' names, a/b.png and a_b.png may both be there."""
+    """With a hash, because a/b.png and a_b.png would otherwise get the same key."""
     name = f"{image}-{hashlib.sha256(image.encode()).hexdigest()[:8]}"
     return make_key(f"{name}-{face_number}" if face_number else name)
 
@@ -112,8 +112,8 @@ def _find_face(row: Row, image: Image, camera: Camera) -> Face:
 
 
 @dataclass(frozen=True)
-class _Anywhere(Folder):
-    """The user's own table may name files outside its folder, as a download's may not."""
+class _UnrestrictedFolder(Folder):
+    """The user's own table may name files outside its folder, unlike a download's annotations."""
 
     def stamp(self, name: str) -> tuple[int, ...] | None:
         path = self.path / name
@@ -126,13 +126,13 @@ class _Anywhere(Folder):
         return (self.path / name).read_bytes()
 
 
-_of_this_thread = threading.local()
+_thread_local = threading.local()
 
 
 def _finder() -> FaceFinder:
-    if not hasattr(_of_this_thread, "finder"):
-        _of_this_thread.finder = open_finder()
-    return _of_this_thread.finder
+    if not hasattr(_thread_local, "finder"):
+        _thread_local.finder = open_finder()
+    return _thread_local.finder
 
 
 def _check_subjects(rows: list[Row]) -> None:
@@ -195,7 +195,7 @@ def _dataset_name(table: Path, rows: list[Row]) -> str:
 
 
 def _screens_by_subject(rows: list[Row], rigs: dict[tuple[str, str], Rig]) -> dict[str, Screen]:
-    """Of the subjects who sat at one screen throughout."""
+    """Only for subjects whose rows all have the same screen."""
     seen: dict[str, set[Screen | None]] = {}
     for row in rows:
         seen.setdefault(row.subject, set()).add(rigs[row.camera, row.screen].screen)

@@ -23,7 +23,7 @@ from typing import IO, Any, Self, TypeVar
 from ..common.errors import GazekitError
 from ..images import Jpeg, jpeg_size_px
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 MAX_FILE_BYTES = 256 * 1024**2
 MAX_JPEG_BYTES = 32 * 1024**2
@@ -93,7 +93,7 @@ class RawStore(ABC):
     def find(self, pattern: str) -> list[str]:
         """The paths that match `pattern`: a regular expression for each level, joined by `/`.
 
-        A name that matches only in its plain spelling is given in that.
+        A name that matches only in its `_canonical_name` is returned in that form.
         """
         found = [""]
         for part in pattern.split("/"):
@@ -108,7 +108,7 @@ class RawStore(ABC):
         return found
 
     def unused_paths(self, folder: str, used: Iterable[str]) -> list[str]:
-        """What else a folder holds besides the paths `used`, less documents and scripts."""
+        """What else a folder holds besides the paths `used`, except documents and scripts."""
         prefix = f"{self.resolve(folder)}/" if folder else ""
         names = (name for name in self.names(folder) if not _NO_DATA.fullmatch(name))
         paths = [prefix + name for name in names]
@@ -141,7 +141,7 @@ class RawStore(ABC):
             raise BadFile(UNDECODABLE, name, str(error)) from None
 
     def lines(self, name: str) -> Iterator[tuple[str, str]]:
-        """The place and the text of each line that is not blank, with `/` for backslashes."""
+        """The location and the text of each line that is not blank, with `/` for backslashes."""
         text = io.TextIOWrapper(io.BytesIO(self.read(name, MAX_TEXT_BYTES)), "utf-8-sig", "replace")
         for number, ended in enumerate(text, start=1):
             place, line = f"{name}, line {number}", ended.rstrip("\n").replace("\\", "/")
@@ -155,7 +155,7 @@ class RawStore(ABC):
                 yield place, line
 
     def rows(self, name: str) -> Iterator[tuple[str, list[str]]]:
-        """The place and the fields of each line that has any."""
+        """The location and the fields of each line that has any."""
         for place, line in self.lines(name):
             if fields := line.translate(_SEPARATORS).split():
                 yield place, fields
@@ -175,20 +175,20 @@ class RawStore(ABC):
             raise BadFile(UNREADABLE, name, str(error.strerror)) from None
         raise BadFile("missing file", name)
 
-    def _in_any_spelling(self, action: Callable[[str], Result], name: str) -> Result:
+    def _in_any_spelling(self, action: Callable[[str], T], name: str) -> T:
         try:
             return action(self.prefix + name)
         except (FileNotFoundError, KeyError):
             return action(self.prefix + self.resolve(name))
 
     def _spellings(self, folder: str) -> dict[str, list[str]]:
-        """A folder's names, by their lower case and by their plain spelling."""
+        """A folder's names, by their lower case and by their canonical name."""
         if folder not in self._listings:
             spellings = defaultdict(list)
             with suppress(OSError, ValueError):  # Whatever needs the folder reports this.
                 for listed in self._names(f"{self.prefix}{folder}/" if folder else self.prefix):
                     name = listed.rstrip("/")
-                    for spelling in {name.lower(), _plain_spelling(listed)}:
+                    for spelling in {name.lower(), _canonical_name(listed)}:
                         spellings[spelling].append(name)
             self._listings[folder] = spellings
         return self._listings[folder]
@@ -210,7 +210,7 @@ class RawStore(ABC):
     def _open(self, name: str) -> AbstractContextManager[IO[bytes]]: ...
 
 
-def _plain_spelling(listed: str) -> str:
+def _canonical_name(listed: str) -> str:
     """In lower case and without the mark of a copy, and for a folder with `_` between words."""
     name = listed.lower()
     if name.endswith(".jpg"):  # `0001 (1).jpg` may be another image that had the same name.
@@ -259,7 +259,7 @@ class Archive(RawStore):
     def _read(self, name: str) -> bytes:
         archive = self._zip
         with archive.open(name) as file:
-            # Without a size, a false one inflates a GiB.
+            # Without a limit, zipfile inflates up to a GiB if the stated size is false.
             return file.read(archive.members[name].file_size + 1)
 
     def _open(self, name: str) -> AbstractContextManager[IO[bytes]]:
@@ -294,7 +294,7 @@ class _Zip:
         return self.file.open(self.members[name])
 
     def _unpack(self, name: str) -> IO[bytes]:
-        """A copy in a file without a name: seeking within a zip would inflate it all again."""
+        """A copy in a temporary file: seeking within a zip would inflate it all again."""
         if self.members[name].file_size > MAX_UNPACKED_BYTES:
             raise BadFile("file too large", name, f"the limit is {MAX_UNPACKED_BYTES >> 30} GiB")
         copy = tempfile.TemporaryFile()  # noqa: SIM115
@@ -305,7 +305,7 @@ class _Zip:
 
 @functools.lru_cache(maxsize=2)
 def _open_zip(path: Path, changed_ns: int, process: int) -> _Zip:
-    """One handle a process, because forked workers would share its position."""
+    """One handle per process, because forked workers would share its position."""
     try:
         return _Zip(path)
     except (zipfile.BadZipFile, NotImplementedError, ValueError):

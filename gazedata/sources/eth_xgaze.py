@@ -23,7 +23,7 @@ class EthXGaze(Hdf5Source):
     def split(self, name: str) -> SplitName:
         return "train" if name.startswith("train/") else "test"
 
-    def may_lack(self, name: str) -> bool:
+    def may_lack_labels(self, name: str) -> bool:
         return self.split(name) == "test"
 
     def labels(self, row: dict[str, FloatArray]) -> Labels:

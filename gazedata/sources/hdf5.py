@@ -1,4 +1,4 @@
-"""Faces that are already cut, as HDF5 files of one subject each, read in slices."""
+"""Already normalized faces, as HDF5 files of one subject each, read in slices."""
 
 import math
 from abc import abstractmethod
@@ -33,7 +33,7 @@ class Hdf5Source(Source):
 
     def __init__(self, download: RawStore) -> None:
         super().__init__(download)
-        self._held: tuple[str, int] | None = None
+        self._cached: tuple[str, int] | None = None
         self._slice: dict[str, np.ndarray] = {}
 
     @abstractmethod
@@ -43,7 +43,7 @@ class Hdf5Source(Source):
     def split(self, name: str) -> SplitName | None:
         return None
 
-    def may_lack(self, name: str) -> bool:
+    def may_lack_labels(self, name: str) -> bool:
         """Whether this file may come without some of its labels."""
         return False
 
@@ -69,11 +69,11 @@ class Hdf5Source(Source):
     def load(self, entry: Entry) -> Crop:
         name, offset = entry.needs[0], entry.annotation % SLICE_ROWS
         start = entry.annotation - offset
-        if self._held != (name, start):
-            self._slice, self._held = self._read_slice(name, start), (name, start)
+        if self._cached != (name, start):
+            self._slice, self._cached = self._read_slice(name, start), (name, start)
         row = {key: self._slice[key][offset] for key in self._slice}
-        picture = _to_rgb(row.pop(self.images_key), entry.place)
-        return Crop(picture, self.labels({key: row[key].astype(np.float64) for key in row}))
+        image = _to_rgb(row.pop(self.images_key), entry.place)
+        return Crop(image, self.labels({key: row[key].astype(np.float64) for key in row}))
 
     def _read_slice(self, name: str, start: int) -> dict[str, np.ndarray]:
         rows = slice(start, start + SLICE_ROWS)
@@ -101,14 +101,14 @@ class Hdf5Source(Source):
             raise BadFile(UNREADABLE, name, str(error)) from None
 
     def _check_shapes(self, name: str, variables: dict[str, Any]) -> None:
-        count, *picture = getattr(variables[self.images_key], "shape", None) or (0,)
-        side = max(picture, default=0)
-        is_square = picture in ([3, side, side], [side, side, 3])
+        count, *shape = getattr(variables[self.images_key], "shape", None) or (0,)
+        side = max(shape, default=0)
+        is_square = shape in ([3, side, side], [side, side, 3])
         if not (is_square and 0 < count <= MAX_ROWS and side <= MAX_SIZE_PX):
             wanted = f"1 to {MAX_ROWS:,} square colour faces of at most {MAX_SIZE_PX} pixels"
             raise BadFile(WRONG_VARIABLE, name, f"{self.images_key} must be {wanted}")
         for key, row in self.label_shapes.items():
-            if variables[key] is None and self.may_lack(name):
+            if variables[key] is None and self.may_lack_labels(name):
                 continue
             upright, transposed = (count, *row), (math.prod(row), count)
             if getattr(variables[key], "shape", None) not in (upright, transposed):

@@ -21,7 +21,7 @@ from . import workbook
 
 Names = tuple[str, ...]
 Line = tuple[str, list[str]]
-"""A place for messages, and the cells there."""
+"""Its location for messages, and its cells."""
 
 MAX_SHEET_BYTES = 256 * 1024**2
 MAX_ROWS = 2_000_000
@@ -92,7 +92,7 @@ class Row(NamedTuple):
         return replace(face, gaze=self._direction())
 
     def crop_labels(self) -> Labels:
-        """Of a face that is already normalized."""
+        """The labels of a face that is already normalized."""
         return Labels(gaze=self._direction(), head_rotation=self.head_rotation)
 
     def _direction(self) -> FloatArray | None:
@@ -119,7 +119,7 @@ def read_label_table(path: Path, *, needs_camera_gaze: bool = True) -> list[Row]
     lines = ((place, cells) for place, cells in all_lines if any(cells))
     columns = _Columns.of(*next(lines), needs_camera_gaze)
     rows: list[Row] = []
-    lengths = _Lengths()
+    lengths = _DecimalMarkCheck()
     for place, line in lines:
         if len(rows) == MAX_ROWS:
             raise GazekitError(f"{path} is above the limit of {MAX_ROWS:,} rows. Split it.")
@@ -248,7 +248,7 @@ class _Columns:
 
 
 def _choose(place: str, names: list[str], what: str, kinds: tuple[Names, ...]) -> Names:
-    """The one of `kinds` whose columns are all there, or none if the header begins none."""
+    """The one of `kinds` whose columns are all there, or () if the header has no part of any."""
     present = set(names)
     whole = [kind for kind in kinds if present.issuperset(kind)]
     if len(whole) > 1:
@@ -271,23 +271,23 @@ def _shown(names: list[str]) -> str:
     return shortlist((name[:40] for name in names if name), 12)
 
 
-class _Lengths:
+class _DecimalMarkCheck:
     """1,234 may be a thousand or one. The other lengths must show which mark is the decimal."""
 
     def __init__(self) -> None:
         self._marks: set[str] = set()
-        self._first_doubtful: dict[str, tuple[str, str]] = {}
+        self._first_ambiguous: dict[str, tuple[str, str]] = {}
 
     def add(self, place: str, cells: Iterable[str]) -> None:
         for cell in cells:
             if _MAYBE_THOUSANDS.fullmatch(cell):
-                self._first_doubtful.setdefault(cell[-4], (place, cell))
+                self._first_ambiguous.setdefault(cell[-4], (place, cell))
             else:
                 self._marks.update(mark for mark in ".," if mark in cell)
 
     def refuse_thousands(self, delimiter: str) -> None:
         decimal = self._marks or ({"."} if delimiter == "," else set())
-        for mark, (place, cell) in self._first_doubtful.items():
+        for mark, (place, cell) in self._first_ambiguous.items():
             if decimal != {mark}:
                 raise GazekitError(
                     f"{place}: {cell} could be a decimal or have a thousands separator. Write "

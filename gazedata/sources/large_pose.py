@@ -1,7 +1,7 @@
 """300W-LP and AFLW2000: `<stem>.jpg` beside `<stem>.mat`, with a head pose and no gaze.
 
-The face is placed from `Pose_Para` alone. `pt2d` belongs to the unturned pose in 300W-LP, is not
-renumbered in the `_Flip` folders, and holds -1 for hidden points in AFLW2000.
+The face is placed from `Pose_Para` alone. `pt2d` belongs to the photo's original pose in 300W-LP,
+is not renumbered in the `_Flip` folders, and holds -1 for hidden points in AFLW2000.
 """
 
 import re
@@ -48,7 +48,7 @@ class _LargePose(Source):
         camera = Camera.aimed_at(points_px[0], px_per_mm)
         return Frame(jpeg, Face(camera, head_rotation=head, eye_centers_px=points_px[1:]))
 
-    def _others(self, folder: str, known: Sequence[str] = ()) -> list[str]:
+    def _unused_paths(self, folder: str, known: Sequence[str] = ()) -> list[str]:
         """What a folder of pairs holds besides them."""
         others = self.download.unused_paths(folder, known)
         return [path for path in others if not path.lower().endswith((".jpg", ".mat"))]
@@ -76,7 +76,7 @@ class LargePose300W(_LargePose):
     layout = "the folders AFW, HELEN, IBUG and LFPW, and their _Flip twins"
 
     def unread(self) -> list[str]:
-        within = [path for folder in FOLDERS for path in self._others(folder)]
+        within = [path for folder in FOLDERS for path in self._unused_paths(folder)]
         return self.download.unused_paths("", [*FOLDERS, "landmarks", "Code"]) + within
 
     def listing_notes(self) -> Iterator[str]:
@@ -101,7 +101,7 @@ class AFLW2000(_LargePose):
     layout = "pairs such as image00002.jpg and image00002.mat"
 
     def unread(self) -> list[str]:
-        return self._others("", ["Code"])
+        return self._unused_paths("", ["Code"])
 
     def entries(self) -> Iterator[Entry]:
         for stem, image, annotation in self._pairs(""):

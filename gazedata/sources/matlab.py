@@ -1,4 +1,9 @@
-"""Variables of a MATLAB file, in whatever numeric type and orientation they were saved."""
+"""Variables of a MATLAB file, in whatever numeric type and orientation they were saved.
+
+SciPy decodes them, but it trusts the types and sizes in the file: one wrong byte can crash the
+process, and a small file can inflate to gigabytes. `whosmat` notices neither, so the tags are
+checked here first.
+"""
 
 import io
 import itertools
@@ -64,7 +69,7 @@ class MatlabFile:
 
 
 def _check_variables(content: memoryview, order: str, keys: Container[str]) -> None:
-    """SciPy trusts a variable's types and sizes: wrong ones crash it, or take all the memory."""
+    """Check the header of every variable, and all tags of the variables `keys`."""
     for count, (kind, element) in enumerate(_elements(content, order, alignment=1), start=1):
         if count > MAX_VARIABLES or kind not in (_ARRAY, _COMPRESSED):
             raise ValueError(f"it is corrupt, or has more than {MAX_VARIABLES:,} variables")
@@ -83,7 +88,7 @@ def _check_variables(content: memoryview, order: str, keys: Container[str]) -> N
 def _array_bytes(kind: int, element: memoryview, max_bytes: int) -> memoryview:
     if kind == _ARRAY:
         return element[:max_bytes]
-    return memoryview(zlib.decompressobj().decompress(element, 8 + max_bytes))[8:]  # Less its tag.
+    return memoryview(zlib.decompressobj().decompress(element, 8 + max_bytes))[8:]  # Skip its tag.
 
 
 def _count_values(array: memoryview, order: str) -> int:
@@ -93,20 +98,20 @@ def _count_values(array: memoryview, order: str) -> int:
         return 1
     flags, _ = struct.unpack(f"{order}II", parts[0][1])
     kinds, array_class = [kind for kind, _ in parts], flags & 0xFF
-    sides = np.frombuffer(parts[1][1], f"{order}u4").tolist()
-    count = math.prod(max(side, 1) for side in sides)
-    if array_class == _CELL and len(parts) == 3 + math.prod(sides):
+    shape = np.frombuffer(parts[1][1], f"{order}u4").tolist()
+    count = math.prod(max(size, 1) for size in shape)
+    if array_class == _CELL and len(parts) == 3 + math.prod(shape):
         cost = MAX_VALUES // MAX_CELLS  # A cell takes far more memory than a number.
         return sum(cost + _count_values(part, order) for _, part in parts[3:])
-    # Flags, two or more sides, name and values; then imaginary parts.
+    # Flags, shape, name and values, then the imaginary parts of a complex array.
     is_plain = len(kinds) == 4 + bool(flags & _COMPLEX) and {*kinds} <= _PLAIN_TYPES
-    if array_class not in _PLAIN_CLASSES or not is_plain or len(sides) < 2:
+    if array_class not in _PLAIN_CLASSES or not is_plain or len(shape) < 2:
         raise ValueError("an array is corrupt, or holds neither numbers nor text")
     return count
 
 
 def _elements(content: memoryview, order: str, alignment: int) -> Iterator[tuple[int, memoryview]]:
-    """Each one's type and bytes."""
+    """The type and the bytes of each element."""
     while len(content) >= 8:
         kind, size = struct.unpack_from(f"{order}II", content)
         start, end = 8, 8 + size + -size % alignment

@@ -86,11 +86,11 @@ class MPIIFaceGaze(Source):
     def _rows(self, subject: str) -> Iterator[Entry]:
         needs = (_camera_file(subject),)
         for place, fields in self.download.rows(f"{subject}/{subject}.txt"):
-            # Not a skip: a file that was cut here has lost an unknown number of rows.
+            # Not a skip: a file that was truncated here has lost an unknown number of rows.
             if len(fields) != FIELD_COUNT:
                 raise GazekitError(
                     f"{place}: {len(fields)} fields where MPIIFaceGaze has {FIELD_COUNT}. "
-                    "The download may be cut short or edited; unpack it again."
+                    "The download may be truncated or edited; unpack it again."
                 )
             try:
                 numbers = np.array(fields[1:-1], np.float64).tobytes()

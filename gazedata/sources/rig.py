@@ -26,34 +26,34 @@ _FIELDS = [field.name for field in fields(Screen)]
 
 @dataclass(frozen=True)
 class Rig:
-    optics: Intrinsics
+    intrinsics: Intrinsics
     screen: Screen | None
 
     def to_builtins(self) -> tuple[Any, Any]:
         """Every number, in a form that an entry's annotation can hold."""
         screen = astuple(self.screen) if self.screen else None
-        if isinstance(self.optics, FieldOfView):
-            return float(self.optics.degrees), screen
-        camera = self.optics.calibrated
+        if isinstance(self.intrinsics, FieldOfView):
+            return float(self.intrinsics.degrees), screen
+        camera = self.intrinsics.calibrated
         lens = None if camera.distortion is None else camera.distortion.tolist()
-        return (camera.matrix.tolist(), lens, camera.fisheye, self.optics.size_px), screen
+        return (camera.matrix.tolist(), lens, camera.fisheye, self.intrinsics.size_px), screen
 
     @classmethod
     def from_builtins(cls, values: tuple[Any, Any]) -> Self:
-        optics, screen = values[0], Screen(*values[1]) if values[1] else None
-        if isinstance(optics, float):
-            return cls(FieldOfView(optics), screen)
-        matrix, lens, fisheye, size_px = optics
+        intrinsics, screen = values[0], Screen(*values[1]) if values[1] else None
+        if isinstance(intrinsics, float):
+            return cls(FieldOfView(intrinsics), screen)
+        matrix, lens, fisheye, size_px = intrinsics
         camera = Camera(np.array(matrix), None if lens is None else np.array(lens), fisheye)
         return cls(CalibratedCamera(camera, size_px), screen)
 
     def for_rows(self, rows: Iterable[Row], folder: Path) -> dict[tuple[str, str], "Rig"]:
         """By a row's camera and screen: the files that it names, or else this rig's."""
-        optics = cache(lambda name: read_optics(folder / name) if name else self.optics)
+        intrinsics = cache(lambda name: read_optics(folder / name) if name else self.intrinsics)
         screen = cache(lambda name: read_screen(folder / name) if name else self.screen)
         rigs = {}
         for row in rows:
-            rigs[row.camera, row.screen] = rig = Rig(optics(row.camera), screen(row.screen))
+            rigs[row.camera, row.screen] = rig = Rig(intrinsics(row.camera), screen(row.screen))
             if row.needs_screen and rig.screen is None:
                 raise GazekitError(
                     f"{row.place}: a point on a screen needs that screen. Name its file with "

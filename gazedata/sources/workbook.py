@@ -33,7 +33,7 @@ def read_workbook(path: Path) -> dict[str, list[list[str]]]:
             name: list(_texts(sheet.to_python(skip_empty_area=False)))
             for name, sheet in sheets.items()
         }
-    except Exception as error:  # The zip, XML and workbook readers share no kind of error.
+    except Exception as error:  # The zip, XML and workbook readers have no common error type.
         raise GazekitError(f"Cannot read {path}: {error}. Save the table as a CSV file.") from None
 
 

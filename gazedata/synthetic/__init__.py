@@ -1,6 +1,6 @@
 """Rendered faces in the raw layouts of real datasets.
 
-They are the independent answer that the readers and the normalizer are tested against, so this
+They are the ground truth that the readers and the normalizer are tested against, so this
 package shares no geometry with them.
 """
 

@@ -30,7 +30,7 @@ DATASETS = tuple(_LAYOUTS)
 
 _MAX_FRAMES = 5_000
 _MAX_TOTAL_FRAMES = 250_000  # The whole plan is held in memory.
-_FRAMES_A_JOB = 100
+_FRAMES_PER_JOB = 100
 
 
 def synthesize(
@@ -63,7 +63,7 @@ def synthesize(
 
 
 def plan(dataset: str, *, subjects: int = 15, frames: int = 100, seed: int = 0) -> list[Shot]:
-    """The frames that `synthesize` writes, with the truth about each. Nothing is rendered."""
+    """The frames that `synthesize` writes, with their ground truth. Nothing is rendered."""
     name = _known_name(dataset)
     _check_numbers(name, subjects, frames, seed)
     shots: list[Shot] = []
@@ -102,12 +102,14 @@ def _is_finished(marker: Path, settings: dict[str, object]) -> bool:
 
 
 def _write_frames(root: Path, shots: Sequence[Shot], workers: int | None) -> None:
-    missing = [shot for shot in shots if not _is_whole_jpeg(root / shot.source)]
+    missing = [shot for shot in shots if not _is_complete_jpeg(root / shot.source)]
     if not missing:
         return
     # A job stays with one person, whose head takes as long to build as several frames to draw.
     people = [list(group) for _, group in groupby(missing, lambda shot: shot.subject)]
-    jobs = [own[n : n + _FRAMES_A_JOB] for own in people for n in range(0, len(own), _FRAMES_A_JOB)]
+    jobs = [
+        own[n : n + _FRAMES_PER_JOB] for own in people for n in range(0, len(own), _FRAMES_PER_JOB)
+    ]
     with (
         worker_pool(workers, len(jobs)) as pool,
         progress("Rendering", len(shots), "frames", len(shots) - len(missing)) as meter,
@@ -122,5 +124,5 @@ def _write_job(root: Path, shots: Sequence[Shot]) -> int:
     return len(shots)
 
 
-def _is_whole_jpeg(path: Path) -> bool:
+def _is_complete_jpeg(path: Path) -> bool:
     return path.is_file() and path.read_bytes().endswith(b"\xff\xd9")

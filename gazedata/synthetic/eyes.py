@@ -1,4 +1,4 @@
-"""Lids and eyeballs. Each pixel's ray is cut with a sphere, so the iris lies exactly right."""
+"""Lids and eyeballs. Each pixel's ray is intersected with a sphere, so the iris is exact."""
 
 import cv2
 import numpy as np
@@ -17,7 +17,7 @@ _REACH_MM = np.array([(x, y, z) for x in (-48, 48) for y in (-13, 10) for z in (
 
 
 def optical_axes(scene: Scene) -> Floats:
-    """(2, 3), in the head's frame: the eyes converge on the target, but for the person's kappa."""
+    """(2, 3), in the head's frame: the eyes converge on the target, offset by the kappa angle."""
     visual_axes = unit(scene.to_head(scene.target_mm) - EYEBALLS_MM)
     return Rotation.from_rotvec((*scene.person.kappa_deg, 0), degrees=True).apply(visual_axes)
 

@@ -1,6 +1,6 @@
-"""Gaze360's layout: heads cut out of the frames of a camera rig, facing any way.
+"""Gaze360's layout: heads cropped from the frames of a camera rig, facing any way.
 
-The camera of each scene aims between the eyes, so its frame is Gaze360's eye frame but for the
+The camera of each scene aims between the eyes, so its frame is Gaze360's eye frame except for the
 signs of x and y.
 """
 
@@ -17,7 +17,7 @@ from .shot import Shot, draw_seed, write_jpeg, write_mat
 
 _FRAME_PX = np.array([3382, 4096])
 _FOCAL_PX = 1350.0
-_FRAMES_A_TRACK = 50
+_FRAMES_PER_TRACK = 50
 
 _SPLITS = ("train", "val", "test", "unused")
 _SPLIT_CYCLE = ("train", "val", "test", "train", "train", "train", "train", "train")
@@ -45,16 +45,16 @@ class Gaze360Shot(Shot):
         subject, split = f"rec_{index:03d}", _SPLIT_CYCLE[index % len(_SPLIT_CYCLE)]
         shots = []
         for frame in range(frames):
-            # Quirks come by turns, not by chance, so that even a small dataset has them all.
-            beat = frame % 20
-            turned_away, off_center = beat in (4, 14), beat in (2, 12)
-            found = (not turned_away and beat not in (5, 15), not turned_away and beat != 5)
+            # Quirks follow a fixed cycle, so that even a small dataset has them all.
+            phase = frame % 20
+            faces_away, off_center = phase in (4, 14), phase in (2, 12)
+            found = (not faces_away and phase not in (5, 15), not faces_away and phase != 5)
             shot = cls(
-                source=_source(subject, frame // _FRAMES_A_TRACK, frame),
+                source=_source(subject, frame // _FRAMES_PER_TRACK, frame),
                 subject=subject,
-                scene=_draw_scene(person, turned_away, off_center, rng),
-                split="unused" if beat == 3 else split,
-                has_face=not turned_away,
+                scene=_draw_scene(person, faces_away, off_center, rng),
+                split="unused" if phase == 3 else split,
+                has_face=not faces_away,
                 has_eyes=found,
                 corner_px=(int(rng.integers(200, 2700)), int(rng.integers(1200, 2400))),
                 bearing_rad=(rng.uniform(-np.pi, np.pi), rng.uniform(-0.25, 0.1)),
@@ -132,16 +132,16 @@ def _rig_camera(point_m: Floats) -> int:
 
 
 def _draw_scene(
-    person: Avatar, turned_away: bool, off_center: bool, rng: np.random.Generator
+    person: Avatar, faces_away: bool, off_center: bool, rng: np.random.Generator
 ) -> Scene:
-    if turned_away:
+    if faces_away:
         pitch_deg, yaw_deg = rng.uniform((-30, 130), (15, 230))
     elif rng.random() < 0.5:
         pitch_deg, yaw_deg = rng.uniform((-20, -20), (12, 20))
     else:
         pitch_deg, yaw_deg = rng.uniform((-35, -65), (18, 65))
     gaze = rotation_from_angles(pitch_deg, yaw_deg) @ FORWARD
-    lag = 1.0 if turned_away else 0.75  # The eyes do the rest of the turn.
+    lag = 1.0 if faces_away else 0.75  # The eyes do the rest of the rotation.
     head_deg = np.array([0.6 * pitch_deg, lag * yaw_deg, 0]) + rng.uniform(-1, 1, 3) * (12, 16, 18)
     size_mm = rng.uniform(290, 330) * np.array([1, rng.uniform(1, 1.1)])
     head_rotation = rotation_from_angles(*head_deg)

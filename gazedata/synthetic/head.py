@@ -16,7 +16,7 @@ from scipy.interpolate import PchipInterpolator
 from .scene import LANDMARKS_MM, Avatar, Complexes, Floats, Indices, RgbArray
 
 MESH_STEP = 6
-"""Every so many points of a sheet make a vertex. The rest only refine colour and shading."""
+"""Every sixth point of a sheet is a vertex. The rest only refine colour and shading."""
 
 _CROWN_Y_MM, _FOREHEAD_Y_MM = -106.0, -34.0
 

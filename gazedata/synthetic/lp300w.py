@@ -95,11 +95,11 @@ class LpShot(Shot):
 
 def _draw_angles_deg(index: int, pose: int, rng: np.random.Generator) -> Floats:
     angles_deg = rng.uniform(-1, 1, 3) * ((30, 90, 25) if pose else (15, 25, 15))
-    # Quirks come by turns, not by chance, so that even a small dataset has them all.
-    beat = (pose + 7 * index) % 32 if pose else 0
-    if beat == 2:  # The back of the head.
+    # Quirks follow a fixed cycle, so that even a small dataset has them all.
+    phase = (pose + 7 * index) % 32 if pose else 0
+    if phase == 2:  # The back of the head.
         angles_deg[1] = rng.choice([-1, 1]) * rng.uniform(110, 175)
-    elif beat == 3:  # The right rotation, under an angle that was never wrapped.
+    elif phase == 3:  # The right rotation, under an angle that was never wrapped.
         angles_deg[rng.choice([0, 2])] += rng.choice([-720, -360, 360, 720])
     return angles_deg
 

@@ -15,7 +15,7 @@ from .shot import Shot, draw_seed, write_file, write_jpeg, write_mat
 
 _FRAME_PX = (1280, 720)
 _VISIBLE_PX = np.array([512, 515])
-_FRAMES_A_DAY = 60
+_FRAMES_PER_DAY = 60
 
 # A desktop's screen, not the real set's laptops, so that a few frames cover a wide range of gaze.
 _SCREEN_PX = (1920, 1080)
@@ -50,7 +50,7 @@ class MpiiShot(Shot):
         )
         shots = []
         for frame in range(frames):
-            day, number = divmod(frame, _FRAMES_A_DAY)
+            day, number = divmod(frame, _FRAMES_PER_DAY)
             target_px = int(rng.integers(_SCREEN_PX[0])), int(rng.integers(_SCREEN_PX[1]))
             scene = _draw_scene(person, camera, screen.point_mm(target_px), rng)
             source = f"{subject}/day{day + 1:02d}/{number + 1:04d}.jpg"
@@ -97,7 +97,7 @@ def _draw_scene(
     person: Avatar, camera: Camera, target_mm: Floats, rng: np.random.Generator
 ) -> Scene:
     center_mm = rng.uniform(500, 680) * rng.uniform((-0.2, -0.08, 1), (0.2, 0.1, 1))
-    # The head turns part of the way from the camera to the target, and wanders about that.
+    # The head rotates part of the way from the camera to the target, plus a random offset.
     to_camera_deg, to_target_deg = _angles_deg(-center_mm), _angles_deg(target_mm - center_mm)
     followed_deg = to_camera_deg + 0.45 * (to_target_deg - to_camera_deg)
     pitch_deg, yaw_deg = followed_deg + rng.uniform((-15, -17), (13, 17))

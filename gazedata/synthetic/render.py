@@ -83,7 +83,7 @@ def _add_noise(image: RgbArray, rng: np.random.Generator) -> RgbArray:
 
 @cache
 def _noise_field(tiles: int) -> RgbArray:
-    """Noise about 128 to cut pieces from: drawing it afresh would cost as much as the face."""
+    """Noise about 128 to take pieces from: drawing it afresh would cost as much as the face."""
     tile = np.random.default_rng(0).normal(128, 24, (_NOISE_PX, _NOISE_PX, 1))
     return np.tile(tile.clip(0, 255).astype(np.uint8), (tiles, tiles, 3))
 
@@ -129,7 +129,7 @@ def _painting_order(x: Floats, y: Floats, depths: Floats, triangles: Indices) ->
 def _spans(
     x: Floats, y: Floats, width: int, height: int
 ) -> tuple[Indices, Floats, Floats, Indices]:
-    """Cut triangles into runs of pixels: the triangle, row, first column and length of each."""
+    """Split triangles into runs of pixels: the triangle, row, first column and length of each."""
     top, bottom = np.ceil(y[::2]).clip(0, height)
     owner, down = _expand((bottom - top).astype(np.intp))
     row = top[owner] + down.astype(np.float32)

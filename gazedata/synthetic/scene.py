@@ -42,7 +42,7 @@ FORWARD = np.array([0.0, 0.0, -1.0])
 
 @dataclass(frozen=True)
 class Avatar:
-    """Looks. None of them moves an eye or mouth corner: those stay on the six-point model."""
+    """A rendered person's appearance. The eye and mouth corners are always `LANDMARKS_MM`."""
 
     skin: Color
     iris: Color
@@ -64,9 +64,9 @@ class Avatar:
     eye_opening_mm: float
     iris_radius_mm: float
     kappa_deg: tuple[float, float]
-    """The turn from the visual to the optical axis of both eyes, about the head's x and y."""
+    """The rotation from the visual to the optical axis of both eyes, about the head's x and y."""
     seed: int
-    """Draws the grain of the skin and the hair."""
+    """Seeds the grain of the skin and the hair."""
 
     @classmethod
     def draw(cls, seed: int | list[int]) -> "Avatar":
@@ -170,7 +170,7 @@ class Scene:
     """Where the dataset starts its gaze vector: at the face centre, or between the eyes."""
     target_mm: Floats
     seed: int = 0
-    """Draws the light, the room and the sensor's noise."""
+    """Seeds the light, the room and the sensor's noise."""
 
     @property
     def gaze(self) -> Floats:

@@ -1,4 +1,4 @@
-"""Datasets of faces that are already cut, written here from the samples of the raw readers."""
+"""Datasets of already normalized faces, written here from the samples of the raw readers."""
 
 import shutil
 from dataclasses import replace
@@ -68,9 +68,9 @@ def write_hdf5(path, variables):
 def write_mpii_normalized(raw, shards, orient=np.asarray):
     for subject in shards.subjects():
         own = [sample for sample in shards if sample.subject == subject]
-        pictures = np.float32([sample.image.transpose(2, 0, 1)[::-1] for sample in own])
+        crops = np.float32([sample.image.transpose(2, 0, 1)[::-1] for sample in own])
         labels = np.float32([[*gaze_angles(s), *head_angles(s), *[0] * 12] for s in own])
-        write_hdf5(raw / f"{subject}.mat", {"Data/data": pictures, "Data/label": orient(labels)})
+        write_hdf5(raw / f"{subject}.mat", {"Data/data": crops, "Data/label": orient(labels)})
 
 
 def eth_variables(samples):
