@@ -194,9 +194,8 @@ def _claim_names(folder: Path, journal: Journal, plan: dict[str, ShardPlan]) -> 
     """Record the planned names as ours, unless a file that gazekit did not write has one."""
     tars = folder.glob("*.tar")
     others = {path.name for path in tars if path.name not in journal.files or is_foreign(path)}
-    needed = plan.keys() | {
-        s.name for s in journal.current_shards() if candidate_paths(folder, s)[0].exists()
-    }
+    staged = {s.name for s in journal.current_shards() if candidate_paths(folder, s)[0].exists()}
+    needed = plan.keys() | staged
     folded = {name.lower() for name in needed}  # Some file systems ignore the letter case.
     if taken := [name for name in others if name.lower() in folded]:
         raise GazekitError(

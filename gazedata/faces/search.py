@@ -68,9 +68,8 @@ class Tracker:
         if not self._frames:
             self._faces = find_faces(self._finder, image)
         else:
-            self._faces = _search(
-                self._finder, image, self._windows_to_search(image, len(tracked)), tracked
-            )
+            windows = self._windows_to_search(image, len(tracked))
+            self._faces = _search(self._finder, image, windows, tracked)
         self._frames += 1
         return list(self._faces)
 
@@ -132,9 +131,8 @@ def face_in_box(
     head_rotation: FloatArray | None = None,
 ) -> Face:
     """The face that the finder sees in the box (left, top, right, bottom), or else the box's."""
-    landmarks = _best_match(find_faces(finder, image), box_px) or _landmarks_in_box(
-        finder, image, box_px
-    )
+    landmarks = _best_match(find_faces(finder, image), box_px)
+    landmarks = landmarks or _landmarks_in_box(finder, image, box_px)
     face = locate(landmarks, camera) if landmarks else None
     return face or _from_box_alone(box_px, camera, head_rotation)
 

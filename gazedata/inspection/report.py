@@ -101,9 +101,8 @@ def _extremes(found: Inspection, shards: Shards, angles: Angles) -> Iterator[Blo
             title = f"{angle_name(name)} {values_deg[row]:+z.1f}°"
             portraits.append(_portrait(sample, title, sample.key))
     if portraits:
-        yield Gallery(
-            portraits, f"The lowest and highest of each angle, over {describe_subsample(found)}."
-        )
+        caption = f"The lowest and highest of each angle, over {describe_subsample(found)}."
+        yield Gallery(portraits, caption)
 
 
 def _portrait(sample: Sample, *caption: str) -> Portrait:

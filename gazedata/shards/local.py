@@ -32,9 +32,8 @@ def candidate_paths(folder: Path, shard: Shard) -> tuple[Path, Path]:
 
 
 def find_intact(folder: Path, shard: Shard) -> Path | None:
-    return next(
-        (path for path in candidate_paths(folder, shard) if not shard_problem(path, shard)), None
-    )
+    paths = candidate_paths(folder, shard)
+    return next((path for path in paths if not shard_problem(path, shard)), None)
 
 
 def shard_problem(path: Path, shard: Shard) -> str | None:

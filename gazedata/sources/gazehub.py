@@ -40,9 +40,8 @@ class GazeHub(Source):
 
     def unread(self) -> list[str]:
         folders = [f"Image/{PurePosixPath(name).stem}" for name in self._files]
-        return self.download.unused_paths("Label", self._files) + self.download.unused_paths(
-            "Image", folders
-        )
+        labels = self.download.unused_paths("Label", self._files)
+        return labels + self.download.unused_paths("Image", folders)
 
     def comparability(self, preset: Preset) -> str | None:
         return NOT_AS_PUBLISHED if self._is_mpii and not self.follows_evaluation_lists else None

@@ -51,10 +51,8 @@ class Hdf5Source(Source):
         files = self.download.find(self.root_mark)
         *above, _ = self.root_mark.split("/")
         folders = self.download.find(above[0]) if above else []
-        used = [*files, *folders]
-        return [
-            path for folder in ("", *folders) for path in self.download.unused_paths(folder, used)
-        ]
+        unused = (self.download.unused_paths(name, files + folders) for name in ("", *folders))
+        return [path for paths in unused for path in paths]
 
     def entries(self) -> Iterator[Entry]:
         for name in self.download.find(self.root_mark):

@@ -106,9 +106,8 @@ def _draw_angles_deg(index: int, pose: int, rng: np.random.Generator) -> Floats:
 
 def _draw_scene(person: Avatar, angles_deg: Floats, rng: np.random.Generator) -> Scene:
     head_rotation = Rotation.from_euler("XYZ", angles_deg * (-1, 1, 1), degrees=True).as_matrix()
-    gaze = (
-        head_rotation @ rotation_from_angles(rng.uniform(-15, 15), rng.uniform(-25, 25)) @ FORWARD
-    )
+    eye_rotation = rotation_from_angles(rng.uniform(-15, 15), rng.uniform(-25, 25))
+    gaze = head_rotation @ eye_rotation @ FORWARD
     center_px, px_per_mm = rng.uniform((205, 225), (245, 255)), rng.uniform(1.15, 1.45)
     focal_px = px_per_mm * _FAR_MM
     camera = Camera((_SIZE_PX, _SIZE_PX), (focal_px, focal_px), (center_px[0], center_px[1]))

@@ -38,11 +38,8 @@ def _draw(scene: Scene, rng: np.random.Generator) -> RgbArray:
     texels = rasterize(
         camera.project(vertices_mm), depths_mm, head.texels, head.triangles, camera.size_px
     )
-    lamp = (
-        rotation_from_angles(rng.uniform(-5, 45), rng.uniform(-55, 55))
-        @ FORWARD
-        @ scene.head_rotation
-    )
+    lamp_rotation = rotation_from_angles(rng.uniform(-5, 45), rng.uniform(-55, 55))
+    lamp = lamp_rotation @ FORWARD @ scene.head_rotation
     light = _light(head, lamp, unit(scene.to_head(np.zeros(3))), rng)
     figure = look_up(cv2.multiply(head.colors, light, scale=1 / 128), texels)
     draw_eyes(figure, scene, head, texels, light, lamp)
