@@ -87,8 +87,9 @@ def compare(runs: tuple[Path, ...], out: Path) -> None:
 
 def print_comparison(comparison: "Comparison") -> None:
     from gazedata.common.errors import counted
-    from gazetrain.evaluation.compare import FILE_NAMES, tables
-    from gazetrain.evaluation.compare.page import APART
+    from gazetrain.evaluation.compare import FILE_NAMES
+    from gazetrain.reports import tables
+    from gazetrain.reports.pages import APART
 
     for text in (text for benchmark in comparison.benchmarks for text in benchmark.failures):
         click.echo(text)

@@ -96,7 +96,7 @@ def predict(
 def calibrate(model: Path, labels: Path, out: Path, **options: Any) -> None:
     """Fit a correction to one person's gaze.
 
-    LABELS.csv has a row for each picture with a known target, under a header such as
+    LABELS.csv has a row for each image with a known target, under a header such as
     image,screen_x_px,screen_y_px. Take nine or more.
     """
     import gazetrain
@@ -126,10 +126,10 @@ def export(run: Path, file: Path) -> None:
 
     exported = gazetrain.export(run, file)
     click.echo(
-        f"Wrote {file}: {exported.card.model}, {file.stat().st_size / 1e6:,.1f} MB, "
+        f"Wrote {file}: {exported.metadata.model}, {file.stat().st_size / 1e6:,.1f} MB, "
         f"within {exported.difference_deg:.1g} deg of torch"
     )
-    for terms in exported.card.licences:
+    for terms in exported.metadata.licences:
         click.echo(f"  Terms: {terms}")
     print_next("predict", file, "PHOTO.jpg")
 
@@ -143,8 +143,8 @@ def _load(model: Path, outputs: list[Path | None], options: dict[str, Any]) -> "
     require_apart((path for path in outputs if path and not path.is_dir()), read)
     given = {name: value for name, value in options.items() if value is not None}
     predictor = gazetrain.load_predictor(model, **given)
-    if predictor.network.card.rendered:
-        note("This model learnt from rendered faces: do not trust it on real people.")
+    if predictor.backend.metadata.rendered:
+        note("This model was trained on rendered faces: do not trust it on real people.")
     if options["screen"] and not (options["camera"] or options["fov_deg"]):
         note("Without --camera or --fov, a field of view is assumed, and screen points are rough.")
     return predictor

@@ -83,7 +83,7 @@ def gazekit() -> None:
 
 @gazekit.result_callback()
 def _after_success(*results: object, **options: object) -> None:
-    if ranks := sys.modules.get("gazetrain.ranks"):  # Only if the command has loaded torch.
+    if ranks := sys.modules.get("gazetrain.distributed"):  # Only if the command has loaded torch.
         ranks.leave_ranks()
 
 

@@ -31,7 +31,7 @@ def models(size_px: int, as_json: bool) -> None:
                 cost.multiply_adds_without_head_trunk / 1e9,
             )
             rows.append(("  without the ResNet50 trunk", *without))
-    print_table(["model", "parameters", f"G multiply-adds at {size_px} px"], rows)
+    print_table(["model", "parameters", f"G MACs at {size_px} px"], rows)
     print_next("train", "--shards", "SHARDS", "--model", "NAME")
 
 

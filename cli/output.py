@@ -2,6 +2,7 @@
 
 import io
 import shlex
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TextIO
 
@@ -43,18 +44,11 @@ def example(*commands: str) -> str:
 def print_table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
     """Text to the left and numbers to the right, written as on the pages."""
     from gazedata.common.errors import printable
-    from gazedata.pages.blocks import Table, format_value
+    from gazedata.pages.blocks import Table, format_table, format_value
 
     table = Table(header, list(map(list, rows)))
-    lines = [header, *(list(map(format_value, row)) for row in table.rows)]
-    lines = [list(map(printable, line)) for line in lines]  # Before their widths are measured.
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    aligns = [str.rjust if is_numeric else str.ljust for is_numeric in table.is_numeric]
-    for line in lines:
-        cells = (
-            align(cell, width) for align, cell, width in zip(aligns, line, widths, strict=True)
-        )
-        click.echo("  ".join(["", *cells]).rstrip())
+    text = format_table(table, "plain", lambda value: printable(format_value(value)))
+    click.echo(textwrap.indent(text, "  "))
 
 
 def print_next(*words: object) -> None:

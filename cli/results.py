@@ -9,7 +9,7 @@ from .options import PATH, device_option, json_option
 from .output import example, print_next, print_table
 
 if TYPE_CHECKING:
-    from gazetrain.evaluation.scores import Evaluation
+    from gazetrain.runs.scores import Evaluation
 
 MAX_SUBJECT_ROWS = 30
 
@@ -44,7 +44,7 @@ MAX_SUBJECT_ROWS = 30
 def evaluate(
     run: Path, shards: tuple[str, ...], device: str | None, as_json: bool, **options: Any
 ) -> None:
-    """Score RUN on the people whom it has not been trained on."""
+    """Score RUN on the people it has not been trained on."""
     if len(shards) > 1:
         raise click.UsageError("Datasets are never pooled: evaluate one --shards at a time.")
     import gazetrain

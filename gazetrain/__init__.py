@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .evaluation.compare import Comparison as Comparison
     from .evaluation.compare import compare as compare
-    from .evaluation.crossval import crossval as crossval
     from .evaluation.evaluate import evaluate as evaluate
-    from .inference.calibrate import calibrate as calibrate
+    from .inference.calibration import calibrate as calibrate
     from .inference.export import export as export
     from .inference.predict import predict as predict
     from .inference.predictor import Prediction as Prediction
@@ -17,27 +16,28 @@ if TYPE_CHECKING:
     from .runs.imported import import_weights as import_weights
     from .runs.run import Run as Run
     from .runs.run import open_run as open_run
-    from .training.stages import pretrain_head as pretrain_head
-    from .training.stages import train as train
-    from .walkthrough import demo as demo
+    from .training.crossval import crossval as crossval
+    from .training.demo import demo as demo
+    from .training.train import pretrain_head as pretrain_head
+    from .training.train import train as train
 
 _HOMES = {
-    "Comparison": ".evaluation.compare",
+    "Comparison": ".reports.results",
     "Prediction": ".inference.predictor",
     "Predictor": ".inference.predictor",
     "Run": ".runs.run",
-    "calibrate": ".inference.calibrate",
+    "calibrate": ".inference.calibration",
     "compare": ".evaluation.compare",
-    "crossval": ".evaluation.crossval",
-    "demo": ".walkthrough",
+    "crossval": ".training.crossval",
+    "demo": ".training.demo",
     "evaluate": ".evaluation.evaluate",
     "export": ".inference.export",
     "import_weights": ".runs.imported",
     "load_predictor": ".inference.predictor",
     "open_run": ".runs.run",
     "predict": ".inference.predict",
-    "pretrain_head": ".training.stages",
-    "train": ".training.stages",
+    "pretrain_head": ".training.train",
+    "train": ".training.train",
 }
 __all__ = list(_HOMES)
 

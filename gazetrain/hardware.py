@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -13,12 +13,14 @@ from torch import nn
 from gazedata.common.errors import GazekitError, UsageError
 from gazedata.progress import note
 
+from .config import Precision
 from .cuda import gpu_problem, kernel_problem, usable_gpu_count
-from .ranks import ALONE, Ranks
+from .distributed import ALONE, Ranks
 
-Precision = Literal["auto", "float32", "bfloat16"]
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
+HOST_MEMORY_GIB, GPU_MEMORY_FRACTION = 2.0, 0.4
+"""The default budget for decoded images."""
 MIN_TORCH_FOR_MPS_TRAINING = "2.14"
 """Earlier ones mishandle channels-last maps (PyTorch issue 175189)."""
 
@@ -32,11 +34,20 @@ class Hardware:
     """The models that have failed to compile here, which later folds need not try again."""
 
     def __str__(self) -> str:
-        devices = f"{self.ranks.size} x {self.device.type}" if self.ranks.size > 1 else self.device
+        devices = (
+            f"{self.ranks.world_size} x {self.device.type}"
+            if self.ranks.world_size > 1
+            else self.device
+        )
         return f"{devices} in {'bfloat16' if self.bfloat16 else 'float32'}"
 
     def autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16)
+
+    def image_memory_bytes(self, gib: float | None) -> int:
+        if gib is None and self.device.type == "cuda":
+            return int(GPU_MEMORY_FRACTION * torch.cuda.mem_get_info(self.device)[0])
+        return int((HOST_MEMORY_GIB if gib is None else gib) * 2**30)
 
     def place(self, module: AnyModule) -> AnyModule:
         return module.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -52,7 +63,7 @@ def choose_hardware(
         chosen = _named_device(device, ranks)
         if problem := _problem(chosen, training):
             raise GazekitError(f"{problem} Or use --device cpu.")
-    if chosen.type == "mps" and ranks.size > 1:
+    if chosen.type == "mps" and ranks.world_size > 1:
         raise UsageError("Several ranks cannot share MPS. Use one, or --device cpu.")
     if chosen.type == "cuda":
         if chosen.index is not None:
@@ -65,13 +76,13 @@ def choose_hardware(
 
 
 @contextmanager
-def explaining_memory(remedy: str) -> Iterator[None]:
+def handle_out_of_memory(remedy: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        # Only CUDA's allocator has a class for this. Its driver, MPS and the CPU have words.
-        has_words = re.search("out of memory|can't allocate memory", str(error))
-        if not (has_words or isinstance(error, torch.OutOfMemoryError)):
+        # Other backends than CUDA's allocator raise a plain RuntimeError, so match its message.
+        says_so = re.search("out of memory|can't allocate memory", str(error))
+        if not (says_so or isinstance(error, torch.OutOfMemoryError)):
             raise
         raise GazekitError(f"The device ran out of memory. {remedy}") from error
 

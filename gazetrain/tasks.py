@@ -1,67 +1,37 @@
-"""The two things that a model can learn. A task supplies the label, the loss and the error."""
+"""What a model can learn. A task owns its label, its metrics and its result columns."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
-from torch import Tensor
 
-from gazedata.geometry import FloatArray, angle_between_deg, rotation_between_deg, unit
-from gazedata.progress import progress
-
-from .data.corpus import Positions
-from .data.reader import Batch, Reader
-from .models.base import Faces, GazeModel, Model
-from .models.head_pose import HeadPoseModel
-from .ranks import Ranks
+from gazedata import geometry
+from gazedata.geometry import FloatArray
 
 
 @dataclass(frozen=True)
 class Task:
     label: str
-    label_shape: tuple[int, ...]
-    loss: Callable[[Any, Batch, str], Tensor]
-    """Of a model on a batch, given the recipe's name for the loss."""
-    answer: Callable[[Any, Faces], Tensor]
+    """The batch field that holds the truth, and the output that predicts it."""
+    error_name: str
     error_deg: Callable[[FloatArray, FloatArray], FloatArray]
     mean: Callable[[FloatArray], FloatArray]
-    """The mean of many labels: the mean baseline."""
+    """Of many labels: what the mean baseline predicts."""
+    angles_rad: Callable[[FloatArray], geometry.GazeAngles | geometry.EulerAngles]
+    direction: Callable[..., FloatArray]
+    """For drawing: from those angles, by name, to a vector."""
+    chart_angles: dict[str, str]
+    """The result columns against which reports plot the error, with their titles."""
 
-    @torch.no_grad()
-    def predict(
-        self, model: Model, reader: Reader, positions: Positions, ranks: Ranks, title: str
-    ) -> tuple[FloatArray, FloatArray]:
-        """The answers of a model in eval mode, and the true labels. Each rank does a share."""
-        share, pairs = ranks.share(len(positions)), []
-        with progress(title, len(positions[share]), "faces") as meter:
-            for batch in reader.scan(positions[share]):
-                pairs.append(torch.stack([self.answer(model, batch.faces), batch.labels]))
-                meter.advance(len(batch.labels))
-        everyones = np.zeros((2, len(positions), *self.label_shape))
-        if pairs:
-            everyones[:, share] = torch.cat(pairs, dim=1).cpu().numpy()
-        answers, labels = ranks.sum(everyones)
-        return answers, labels
+    def baseline_error_deg(self, labels: FloatArray) -> FloatArray:
+        return self.error_deg(np.broadcast_to(self.mean(labels), labels.shape), labels)
 
-
-def _gaze_loss(model: GazeModel, batch: Batch, kind: str) -> Tensor:
-    x, y, z = batch.labels.unbind(-1)
-    pitch_rad, yaw_rad = torch.atan2(-y, torch.hypot(x, z)), torch.atan2(-x, -z)
-    if kind == "own":
-        return model.own_loss(batch.faces, pitch_rad, yaw_rad)
-    estimate = model.estimate(batch.faces)
-    if kind == "angular":
-        sine = torch.linalg.vector_norm(torch.linalg.cross(estimate.gaze, batch.labels), dim=-1)
-        return torch.atan2(sine, (estimate.gaze * batch.labels).sum(-1)).mean()
-    distance = F.l1_loss if kind == "l1" else F.mse_loss
-    return distance(torch.stack(estimate), torch.stack([pitch_rad, yaw_rad]))
-
-
-def _head_loss(model: HeadPoseModel, batch: Batch, kind: str) -> Tensor:
-    return model.loss(batch.images, batch.labels)
+    def columns(self, prefix: str, values: FloatArray) -> dict[str, FloatArray]:
+        """Labels or predictions as named angles, such as `true_yaw_deg`."""
+        return {
+            f"{prefix}_{name.removesuffix('_rad')}_deg": np.degrees(angle_rad)
+            for name, angle_rad in self.angles_rad(values)._asdict().items()
+        }
 
 
 def _mean_rotation(rotations: FloatArray) -> FloatArray:
@@ -70,21 +40,27 @@ def _mean_rotation(rotations: FloatArray) -> FloatArray:
     return np.asarray(Rotation.from_matrix(rotations).mean().as_matrix())
 
 
-TASKS = {
-    "gaze": Task(
-        label="gaze",
-        label_shape=(3,),
-        loss=_gaze_loss,
-        answer=lambda model, faces: model.estimate(faces).gaze,
-        error_deg=angle_between_deg,
-        mean=lambda gazes: unit(gazes.mean(0)),
-    ),
-    "head-pose": Task(
-        label="head_rotation",
-        label_shape=(3, 3),
-        loss=_head_loss,
-        answer=lambda model, faces: model(faces.images),
-        error_deg=rotation_between_deg,
-        mean=_mean_rotation,
-    ),
-}
+GAZE = Task(
+    label="gaze",
+    error_name="angular",
+    error_deg=geometry.angle_between_deg,
+    mean=lambda gazes: geometry.unit(gazes.mean(0)),
+    angles_rad=geometry.gaze_to_angles,
+    direction=geometry.angles_to_gaze,
+    chart_angles={
+        "true_yaw_deg": "Gaze yaw",
+        "true_pitch_deg": "Gaze pitch",
+        "head_yaw_deg": "Head yaw",
+        "head_pitch_deg": "Head pitch",
+    },
+)
+HEAD_POSE = Task(
+    label="head_rotation",
+    error_name="geodesic",
+    error_deg=geometry.rotation_between_deg,
+    mean=_mean_rotation,
+    angles_rad=geometry.rotation_to_euler,
+    direction=lambda **angles: geometry.facing_direction(geometry.euler_to_rotation(**angles)),
+    chart_angles={"true_yaw_deg": "Yaw", "true_pitch_deg": "Pitch", "true_roll_deg": "Roll"},
+)
+TASKS = {"gaze": GAZE, "head-pose": HEAD_POSE}

@@ -18,19 +18,19 @@ from gazedata.shards.manifest import Dataset
 from gazedata.shards.manifest import Settings as ShardSettings
 from gazedata.synthetic import synthesize
 from gazekit_cli.main import gazekit
+from gazetrain.config import Recipe
 from gazetrain.evaluation import metrics
 from gazetrain.evaluation.compare import FILE_NAMES
-from gazetrain.evaluation.compare.bootstrap import bootstrap_interval
-from gazetrain.evaluation.compare.charts import binned
-from gazetrain.evaluation.compare.entries import read_entries
-from gazetrain.evaluation.compare.markup import to_latex, to_markdown
-from gazetrain.evaluation.compare.names import distinct_names
-from gazetrain.evaluation.compare.published import published_figures
-from gazetrain.evaluation.scores import Evaluation, Scores
+from gazetrain.models import find_model
+from gazetrain.reports.charts import binned
+from gazetrain.reports.experiments import distinct_names, read_experiments
+from gazetrain.reports.exports import to_latex, to_markdown
+from gazetrain.reports.published import published_figures
+from gazetrain.reports.results import bootstrap_interval
 from gazetrain.runs.folds import CrossValidation, Plan
 from gazetrain.runs.lineage import Exposure, Lineage
-from gazetrain.runs.run import Settings, default_config, new_run
-from gazetrain.training.recipes import Recipe
+from gazetrain.runs.run import Settings, new_run
+from gazetrain.runs.scores import Evaluation, Scores
 from support.browser import load_page, parse_html
 
 MPII = Dataset("mpiifacegaze", "MPIIFaceGaze", "mpiigaze", "CC BY-NC-SA 4.0", None)
@@ -43,7 +43,7 @@ FIFTEEN = {f"p{number:02}": 3000 for number in range(15)}
 
 
 def settings_of(model="gazetr-conv", options=None, **changes):
-    model_options = asdict(default_config(model)) | (options or {})
+    model_options = asdict(find_model(model)) | (options or {})
     settings = Settings(model, model_options, "benchmark", Framing(32), "paper", Recipe(2, 4, 1e-3))
     return replace(settings, **changes)
 
@@ -216,7 +216,7 @@ def test_results_on_other_terms_are_kept_apart(tmp_path, other):
         scored_run(tmp_path / "b", **{"settings": settings_of(seed=1)} | other),
         scored_run(tmp_path / "c", settings=settings_of(framing=Framing(64))),
     ]
-    groups = [[entry.folders for entry in group] for group in read_entries(runs)]
+    groups = [[experiment.folders for experiment in group] for group in read_experiments(runs)]
     assert groups == [[(runs[0],), (runs[2],)], [(runs[1],)]]
 
 
@@ -237,7 +237,7 @@ def test_names_say_only_what_tells_entries_apart(tmp_path):
         "d": settings_of(),
         "e": settings_of(),
     }
-    (group,) = read_entries(scored_run(tmp_path / k, settings=v) for k, v in variants.items())
+    (group,) = read_experiments(scored_run(tmp_path / k, settings=v) for k, v in variants.items())
     assert distinct_names(group) == [
         "dilated-net",
         "gazetr-conv, width 16",
@@ -255,7 +255,7 @@ def test_published_figures_stand_beside_the_full_mpiifacegaze_protocol_alone(tmp
         assert "none measured with gazekit" in text
         assert re.search(r"Three-branch\W.*3\.70.*Lyu and Wang 2024", text)
 
-    ((entry,),) = read_entries([folder])
+    ((experiment,),) = read_experiments([folder])
     for change in (
         {"dataset": replace(MPII, rendering_seed=0)},
         {"preset": "normalized"},
@@ -264,8 +264,12 @@ def test_published_figures_stand_beside_the_full_mpiifacegaze_protocol_alone(tmp
         {"folds": None},
         {"role": "validation"},
     ):
-        assert not published_figures([replace(entry, protocol=replace(entry.protocol, **change))])
-    assert not published_figures([entry, replace(entry, evaluations=entry.evaluations[1:])])
+        assert not published_figures(
+            [replace(experiment, protocol=replace(experiment.protocol, **change))]
+        )
+    assert not published_figures(
+        [experiment, replace(experiment, evaluations=experiment.evaluations[1:])]
+    )
 
 
 ON_GAZE360 = {"dataset": GAZE360, "counts": {"rec_000": 16_031}, "split": "test"}
@@ -290,7 +294,7 @@ ON_AFLW = {
     ],
 )
 def test_published_figures_for_fixed_splits(tmp_path, run, figure):
-    (group,) = read_entries([scored_run(tmp_path / "run", **run)])
+    (group,) = read_experiments([scored_run(tmp_path / "run", **run)])
     shown = [published.error_deg for published in published_figures(group)]
     assert figure in shown if figure else not shown
 
@@ -336,8 +340,9 @@ def test_a_users_text_stays_text(tmp_path):
 
 def test_a_cell_cannot_break_its_row():
     table = Table(["Name", "Error"], [["[a]\nb", -1.5]])
-    assert r"| \[a\] b | -1.50 |" in to_markdown(Page("", "", [Section("", [table])])).splitlines()
-    assert r"{[}a{]} b & $-$1.50 \\" in to_latex(table, "").splitlines()
+    markdown, latex = to_markdown(Page("", "", [Section("", [table])])), to_latex(table, "")
+    assert r"| \[a\] b | -1.50 |" in " ".join(markdown.split())
+    assert r"\midrule {[}a{]} b & $-$1.50 \\ \bottomrule" in " ".join(latex.split())
 
 
 def test_wrong_folders_get_one_message(tmp_path):
@@ -360,5 +365,5 @@ def test_wrong_folders_get_one_message(tmp_path):
 def test_predictions_come_back_with_their_names_as_they_were(tmp_path):
     names = ["'quoted", "-1", "=sum"]
     folder = scored_folds(tmp_path / "folds", dict.fromkeys(names, 4))
-    ((entry,),) = read_entries([folder])
-    assert sorted(set(entry.predictions["subject"])) == names
+    ((experiment,),) = read_experiments([folder])
+    assert sorted(set(experiment.predictions["subject"])) == names

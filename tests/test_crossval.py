@@ -13,7 +13,7 @@ import gazetrain
 from gazedata import GazekitError, normalize_dataset, open_shards
 from gazedata.synthetic import synthesize
 from gazekit_cli.main import gazekit
-from gazetrain.data.reader import Reader
+from gazetrain.data.loader import BatchLoader
 from gazetrain.training.trainer import Trainer
 
 SUBJECTS, FRAMES = ["p00", "p01", "p02"], 3
@@ -73,7 +73,7 @@ def shards(raw):
 @pytest.fixture(scope="module")
 def whole(shards):
     """An undisturbed cross-validation, and the positions that each fold read while it trained."""
-    read, training, fit, read_batches = {}, [], Trainer.fit, Reader.read
+    read, training, fit, read_batches = {}, [], Trainer.fit, BatchLoader.read
 
     def watched_fit(self, folder, *args):
         training.append(read.setdefault(folder.name, []))
@@ -89,7 +89,7 @@ def whole(shards):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Trainer, "fit", watched_fit)
-        patch.setattr(Reader, "read", watched_read)
+        patch.setattr(BatchLoader, "read", watched_read)
         return gazetrain.crossval(shards, shards.with_name("whole"), device="cpu", **TINY), read
 
 

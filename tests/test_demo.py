@@ -1,15 +1,15 @@
 import shlex
 
-from gazetrain import walkthrough
+from gazetrain.training import demo
 from support.browser import load_page
 from support.commands import run
 
 
 def test_the_demo_is_its_printed_commands_and_needs_no_network(tmp_path, monkeypatch):
-    small = {name: (dataset, 4, 8, seed) for name, (dataset, *_, seed) in walkthrough.DATA.items()}
-    monkeypatch.setattr(walkthrough, "DATA", small)
-    monkeypatch.setattr(walkthrough, "SIZE_PX", 32)
-    monkeypatch.setattr(walkthrough, "GAZE_EPOCHS", 2)
+    small = {name: (dataset, 4, 8, seed) for name, (dataset, *_, seed) in demo.DATA.items()}
+    monkeypatch.setattr(demo, "DATA", small)
+    monkeypatch.setattr(demo, "SIZE_PX", 32)
+    monkeypatch.setattr(demo, "GAZE_EPOCHS", 2)
     monkeypatch.setattr("socket.socket.connect", None)
     folder = tmp_path / "<script> demo"
     result = run("demo", folder)

@@ -21,10 +21,10 @@ from gazedata import normalize_dataset
 from gazedata.synthetic import plan, synthesize
 from gazekit_cli.demo import ON_REAL_DATA
 from gazekit_cli.main import gazekit
-from gazetrain import walkthrough
-from gazetrain.models import MODELS, imagenet
+from gazetrain.config import TrainConfig
+from gazetrain.models import MODELS, resnet
 from gazetrain.models.resnet import ResNet
-from gazetrain.training.options import Choices
+from gazetrain.training import demo
 from support.predictors import labels_of, moving_face, untrained_run, write_table, write_video
 
 ROOT = Path(__file__).parents[1]
@@ -136,14 +136,14 @@ def server(stand_ins):
 @pytest.fixture
 def small(monkeypatch, stand_ins):
     """Tiny faces and models, one epoch, and no download of weights."""
-    adjust, weights = Choices.adjust, str(stand_ins[0] / "imagenet.safetensors")
-    monkeypatch.setattr(Choices, "adjust", lambda *given: replace(adjust(*given), epochs=1))
-    monkeypatch.setattr(imagenet, "_cached_or_downloaded", lambda repository: weights)
+    adjust, weights = TrainConfig.adjust, str(stand_ins[0] / "imagenet.safetensors")
+    monkeypatch.setattr(TrainConfig, "adjust", lambda *given: replace(adjust(*given), epochs=1))
+    monkeypatch.setattr(resnet, "_cached_or_downloaded", lambda repository: weights)
     for name, value in DEFAULTS["normalize"].items():
         monkeypatch.setitem(normalize_dataset.__kwdefaults__, name, value)
-    data = {name: (dataset, 2, 4, seed) for name, (dataset, *_, seed) in walkthrough.DATA.items()}
-    monkeypatch.setattr(walkthrough, "DATA", data)
-    monkeypatch.setattr(walkthrough, "SIZE_PX", SIZE_PX)
+    data = {name: (dataset, 2, 4, seed) for name, (dataset, *_, seed) in demo.DATA.items()}
+    monkeypatch.setattr(demo, "DATA", data)
+    monkeypatch.setattr(demo, "SIZE_PX", SIZE_PX)
     tiny = replace(MODELS["three-branch"], layout="52M", head_trunk="resnet18")
     with patch.dict(MODELS, {"three-branch": tiny}):  # This also undoes what an example adds.
         yield

@@ -19,9 +19,9 @@ import torch
 
 import gazetrain
 from gazedata import Framing, open_shards
-from gazetrain.evaluation.scores import saved_evaluations
+from gazetrain.models.weights import load_tensors
 from gazetrain.runs.folds import open_crossval
-from gazetrain.runs.weights import load_tensors
+from gazetrain.runs.scores import saved_evaluations
 
 PINNED = Path(__file__).with_name("format_v1")
 MODELS = list(map(json.loads, (PINNED / "models.jsonl").read_text().splitlines()))

@@ -63,3 +63,18 @@ def test_models_are_listed_with_both_totals():
     listing = run("models").stdout
     assert "41,935,806" in listing
     assert "18,427,774" in listing
+
+
+LAYERS = {
+    "gazedata": ["common", "faces", "sources", "shards", "build", "pages", "inspection"],
+    "gazetrain": ["models", "runs", "data", "inference", "reports", "evaluation", "training"],
+}
+
+
+@pytest.mark.parametrize("package", LAYERS)
+def test_each_folder_imports_only_the_folders_below_it(package):
+    folders = LAYERS[package]
+    for number, folder in enumerate(folders):
+        for path in (ROOT / package / folder).glob("*.py"):
+            used = set(re.findall(r"from \.\.(\w+)", path.read_text(encoding="utf-8")))
+            assert not used & set(folders[number:]), path

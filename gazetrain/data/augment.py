@@ -1,50 +1,25 @@
 """Random changes to a whole batch, on its device, with the labels changed to match."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gazedata.common.errors import UsageError
 from gazedata.geometry import axis_rotation
 
-from .reader import Batch
+from ..batch import FIELDS, Faces, Warp
+from ..config import Augmentation
 
-_MOST = {"shift": 0.5, "zoom": 0.5, "roll_deg": 180, "color": 1, "blur": 1, "light": 1}
 _LIGHT_GRID = 7
 
 
-@dataclass(frozen=True)
-class Augmentation:
-    """Each amount is the largest change, either way. Zero switches it off."""
-
-    mirror: bool = False
-    shift: float = 0.0
-    """As a share of the crop's side."""
-    zoom: float = 0.0
-    roll_deg: float = 0.0
-    color: float = 0.0
-    """Brightness, contrast and saturation, and a third as much of each channel's gain."""
-    blur: float = 0.0
-    """The share of the faces that are blurred."""
-    light: float = 0.0
-    """The logarithm of the gamma, and of a gain that varies smoothly across the face."""
-
-    def __post_init__(self) -> None:
-        for name, most in _MOST.items():
-            if not 0 <= getattr(self, name) <= most:
-                raise UsageError(f"The augmentation's {name} must be from 0 to {most}.")
-
-
 def draw_changes(random: np.random.Generator, count: int) -> np.ndarray:
-    """All the chance that `augment` needs: a row a face, so that ranks can share them out."""
+    """The random numbers for `augment`: a row for each face, so that ranks can divide them."""
     # In two blocks, so that a run without `light` resumes with the draws that it began with.
     return np.hstack([random.uniform(-1, 1, (count, n)) for n in (13, 1 + _LIGHT_GRID**2)])
 
 
-def augment(batch: Batch, amounts: Augmentation, draws: np.ndarray) -> Batch:
+def augment(batch: Faces, amounts: Augmentation, draws: np.ndarray) -> Faces:
     if amounts == Augmentation():
         return batch
     device = batch.images.device
@@ -57,9 +32,9 @@ def augment(batch: Batch, amounts: Augmentation, draws: np.ndarray) -> Batch:
         return tensor.to(device, non_blocking=device.type == "cuda")
 
     flip = np.where((mirror < 0) & amounts.mirror, [-1, 1, 1], 1)
-    turn = axis_rotation("z", np.radians(amounts.roll_deg * roll[:, 0])) * flip[:, None, :]
+    rotation = axis_rotation("z", np.radians(amounts.roll_deg * roll[:, 0])) * flip[:, None, :]
     # Where each point goes, with the crop running from -1 to 1, and where each comes from.
-    forward = turn[:, :2, :2] * (1 + amounts.zoom * zoom[..., None])
+    forward = rotation[:, :2, :2] * (1 + amounts.zoom * zoom[..., None])
     shift = 2 * amounts.shift * shift[..., None]
     backward = np.linalg.inv(forward)
 
@@ -76,21 +51,13 @@ def augment(batch: Batch, amounts: Augmentation, draws: np.ndarray) -> Batch:
         pixels = _blur(pixels, send(np.abs(blur[:, 0]) * (np.abs(blur[:, 1]) < amounts.blur)))
     images = pixels.permute(0, 2, 3, 1).round().clamp(0, 255).to(torch.uint8).contiguous()
 
-    signs = send(flip)
-    mirrored, side_px = signs[:, 0, None, None] < 0, images.shape[1]
-    eyes = (batch.eye_centers_px + 0.5) * 2 / side_px - 1
-    eyes_px = ((send(forward) @ eyes.mT + send(shift)).mT + 1) * side_px / 2 - 0.5
-    if batch.labels.ndim == 2:
-        labels = (send(turn) @ batch.labels[..., None])[..., 0]
-    else:  # A mirrored head's own x axis is reversed too.
-        labels = send(turn) @ batch.labels * signs[:, None, :]
-    features = batch.head_features
-    return Batch(
-        images,
-        torch.where(mirrored, eyes_px.flip(1), eyes_px),
-        labels,
-        None if features is None else torch.where(mirrored, features[:, -1:], features[:, :1]),
-    )
+    warp = Warp(send(rotation), send(flip), send(forward), send(shift), images.shape[1])
+    known = vars(batch)
+    moved = {name: field.warp(warp, known[name]) for name, field in FIELDS.items() if name in known}
+    if (features := known.get("trunk_features")) is not None:
+        is_mirrored = warp.mirror[:, 0, None, None] < 0
+        moved["trunk_features"] = torch.where(is_mirrored, features[:, -1:], features[:, :1])
+    return batch.replace(images=images, **moved)
 
 
 def _recolor(pixels: Tensor, gains: Tensor, contrast_and_saturation: Tensor) -> Tensor:
@@ -111,7 +78,7 @@ def _relight(pixels: Tensor, factors: Tensor) -> Tensor:
 
 
 def _blur(pixels: Tensor, strength: Tensor) -> Tensor:
-    """Blend towards the picture at a third of its resolution."""
+    """Blend towards the image at a third of its resolution."""
     small = F.avg_pool2d(pixels, 3, ceil_mode=True, padding=0)
     soft = F.interpolate(small, scale_factor=3, mode="bilinear")
     height, width = pixels.shape[2:]

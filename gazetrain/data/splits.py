@@ -1,8 +1,9 @@
-"""Who trains and who validates. Every split is by person, and test subjects are in neither."""
+"""Who trains, who validates and who may be scored. Every split is by person."""
 
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -24,7 +25,7 @@ Masks = list[Mask]
 
 @dataclass(frozen=True)
 class Split:
-    parts: Sequence[Shards]
+    datasets: Sequence[Shards]
     training: Masks
     validation: Masks
     protocol: str
@@ -40,7 +41,7 @@ class Split:
         exposures = (
             Exposure.of(part, role, mask)
             for role, masks in roles.items()
-            for part, mask in zip(self.parts, masks, strict=True)
+            for part, mask in zip(self.datasets, masks, strict=True)
             if mask.any()
         )
         return sum(map(Lineage.of, exposures), Lineage())
@@ -61,18 +62,18 @@ class Splitter:
 
     def __init__(
         self,
-        parts: Sequence[Shards],
+        datasets: Sequence[Shards],
         label: str,
         upstream: Lineage,
         validation_parts: Sequence[Shards] = (),
     ) -> None:
-        _refuse_overlap(parts)
+        _refuse_overlap(datasets)
         _refuse_overlap(validation_parts)
         self._parts, self._has_validation_parts = (
-            [*parts, *validation_parts],
+            [*datasets, *validation_parts],
             bool(validation_parts),
         )
-        self._may_train = [np.full(len(p), n < len(parts)) for n, p in enumerate(self._parts)]
+        self._may_train = [np.full(len(p), n < len(datasets)) for n, p in enumerate(self._parts)]
         self._labelled = [labelled(part, label) for part in self._parts]
         self._whole = People(self._parts).all_samples
         self._seen = self._whole([upstream.seen_samples(part) for part in self._parts])
@@ -187,13 +188,56 @@ def _any(masks: Masks) -> bool:
     return any(mask.any() for mask in masks)
 
 
-def _refuse_overlap(parts: Sequence[Shards]) -> None:
+def _refuse_overlap(datasets: Sequence[Shards]) -> None:
     """An epoch holds each sample once, however its shard was named."""
     owners: dict[str, Shards] = {}
-    for part in parts:
+    for part in datasets:
         for shard in part.shards:
             if (owner := owners.setdefault(shard.sha256, part)) is not part:
                 raise UsageError(
                     f"{owner.location} and {part.location} both hold {shard.name}, whose samples "
                     "would count twice. Name each shard once."
                 )
+
+
+@dataclass(frozen=True)
+class Selection:
+    mask: Mask
+    split: str | None
+    role: Literal["test", "validation"]
+    left_out: list[str]
+    """Subjects of the split whom the weights have seen."""
+
+
+def select(
+    shards: Shards, label: str, lineage: Lineage, split: str | None, subjects: Sequence[str] = ()
+) -> Selection:
+    """The labelled samples of one split, by default the test split, less the people seen."""
+    mask = labelled(shards, label)
+    if subjects:
+        mask &= shards.among_subjects(subjects)
+    splits = [
+        name for name in ("test", "val", "train", None) if (mask & shards.of_split(name)).any()
+    ]
+    if split is not None and splits == [None]:
+        raise GazekitError(f"{shards.manifest.dataset} has no official splits. Leave out --split.")
+    if split is not None and split not in splits:
+        raise unknown_name("split", split, filter(None, splits))
+    split = split or splits[0]
+    mask &= shards.of_split(split)
+
+    # Only people unseen in training count as test data. Without any, those who selected the
+    # checkpoint give a validation score.
+    role: Literal["test", "validation"] = "test"
+    seen = lineage.seen_samples(shards)
+    if not (mask & ~seen).any():
+        role, seen = "validation", lineage.seen_samples(shards, "trained")
+    left_out = shards.subjects(mask & seen)
+    mask &= ~seen
+    if not mask.any():
+        raise GazekitError(
+            f"Nobody is left to evaluate in {shards.folder}: the run, its --head or its --init was "
+            f"trained on {shortlist(left_out)}, under those names or with the same images. Use "
+            "other people's shards, or train with --test-subject."
+        )
+    return Selection(mask, split, role, left_out)

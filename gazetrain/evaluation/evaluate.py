@@ -6,28 +6,31 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from gazedata.common.errors import GazekitError, UsageError, shortlist
 from gazedata.geometry import FloatArray
 from gazedata.normalize import Labels, gaze_as
-from gazedata.progress import note
+from gazedata.progress import note, progress
 from gazedata.shards.index import Shards, fetch_shards, open_shards
 from gazedata.shards.manifest import REBUILD
+from gazedata.sources import source_of
 
-from ..data.corpus import Corpus, Positions
-from ..data.features import HeadFeatures
-from ..data.reader import Reader
-from ..hardware import Precision, choose_hardware, explaining_memory
+from ..config import Precision, RuntimeConfig, updated
+from ..data.dataset import GazeDataset, Indices
+from ..data.feature_cache import FeatureCache
+from ..data.loader import BatchLoader
+from ..data.splits import Selection, select
+from ..distributed import Ranks, join_ranks
+from ..hardware import choose_hardware, handle_out_of_memory
 from ..models import folded
-from ..ranks import Ranks, join_ranks
+from ..models.base import Model
+from ..reports.pages import write_report
 from ..runs.run import Run, RunLocation, open_run
-from ..tasks import TASKS
-from ..training.options import Runtime, updated
+from ..runs.scores import EVALUATIONS_NAME, TEXT_COLUMNS, Evaluation, Predictions, Scores
+from ..tasks import GAZE, TASKS, Task
 from . import metrics
-from .in_use import calibrated_score, screen_score
-from .protocol import Selection, select
-from .report import write_report
-from .scores import EVALUATIONS_NAME, TEXT_COLUMNS, Evaluation, Predictions, Score, Scores
+from .screen_metrics import calibrated_score, screen_score
 
 
 def evaluate(
@@ -39,7 +42,7 @@ def evaluate(
     device: str = "auto",
     precision: Precision = "auto",
 ) -> Evaluation:
-    """Score a run on the people in `shards` whom it has not been trained on.
+    """Score a run on the people in `shards` it has not been trained on.
 
     `split` is by default the official test split, where there is one. The scores, the per-sample
     predictions and a report are written to a folder below the run's `evaluations`.
@@ -57,13 +60,13 @@ def evaluate(
             f"{finished.folder} is read-only, and scores are kept in their run. Evaluate a copy."
         )
     selection = select(opened, label, finished.record.lineage, split)
-    runtime = updated(Runtime(), {"device": device, "precision": precision}, "option")
+    runtime = updated(RuntimeConfig(), {"device": device, "precision": precision}, "option")
     ranks = join_ranks()
-    with ranks.explaining_losses():
+    with ranks.handle_dist_errors():
         evaluation, predictions = score(
             finished, opened, selection, runtime, ranks, calibration_points
         )
-    if ranks.is_first:
+    if ranks.is_main:
         evaluation.save(predictions)
         write_report(evaluation, predictions, opened)
     return evaluation
@@ -73,63 +76,76 @@ def score(
     run: Run,
     shards: Shards,
     selection: Selection,
-    runtime: Runtime,
+    runtime: RuntimeConfig,
     ranks: Ranks,
     points: int | None = None,
 ) -> tuple[Evaluation, Predictions]:
-    task, corpus = TASKS[run.settings.task], Corpus([shards], run.settings.framing)
-    positions = corpus.positions([selection.mask])
+    task, dataset = TASKS[run.settings.task], GazeDataset([shards], run.settings.framing)
+    indices, framing = dataset.indices([selection.mask]), shards.manifest.settings.framing
     fetch_shards([shards], [selection.mask])
-    notes = _notes(run, corpus, selection)
+    notes = _notes(run, dataset, selection)
     for text in notes:
         note(text)
-    answers = _predict(run, corpus, positions, runtime, ranks)
-    predictions, stored = _describe(shards, positions)
-    _check_counts(shards, selection, predictions)
-    labels = np.array([getattr(each, task.label) for each in stored])
-    is_gaze, dataset = run.settings.task == "gaze", shards.manifest.dataset
-    framing = shards.manifest.settings.framing
-    if is_gaze and framing.gaze_labels != run.settings.framing.gaze_labels:
+    outputs = _run_model(run, dataset, indices, runtime, ranks)
+    columns, stored = _describe(shards, indices)
+    _check_counts(shards, selection, columns)
+    predicted, labels = outputs.pop(task.label), np.array([getattr(s, task.label) for s in stored])
+    is_gaze = task is GAZE
+    if is_gaze and framing.gaze_labels != dataset.framing.gaze_labels:
         # A benchmark's labels never change, or two models on it could not be compared.
-        predicted = (replace(each, gaze=gaze) for each, gaze in zip(stored, answers, strict=True))
-        answers = np.array([gaze_as(each, run.settings.framing, framing) for each in predicted])
+        as_labels = (replace(each, gaze=gaze) for each, gaze in zip(stored, predicted, strict=True))
+        predicted = np.array([gaze_as(each, dataset.framing, framing) for each in as_labels])
 
-    constant = np.broadcast_to(task.mean(labels), labels.shape)
-    errors_deg, constant_deg = task.error_deg(answers, labels), task.error_deg(constant, labels)
-    predictions["error_deg"] = errors_deg
-    predictions |= metrics.angle_columns("true", labels)
-    predictions |= metrics.angle_columns("predicted", answers)
-    if is_gaze:
-        unknown = np.full((3, 3), np.nan)
-        heads = [unknown if each.head_rotation is None else each.head_rotation for each in stored]
-        predictions |= metrics.angle_columns("head", np.array(heads))
-    subsets: tuple[Score, ...] = ()
-    if is_gaze and dataset.family == "gaze360":
-        unturned_gazes = np.array(list(map(metrics.unturned_gaze, stored)))
-        subsets = metrics.gaze360_subsets(unturned_gazes, errors_deg, constant_deg)
+    errors_deg, baseline_deg = task.error_deg(predicted, labels), task.baseline_error_deg(labels)
+    columns |= {"error_deg": errors_deg} | task.columns("true", labels)
+    columns |= task.columns("predicted", predicted)
+    columns |= (metrics.head_columns(stored) if is_gaze else {}) | outputs
+    subsets = source_of(shards.manifest.dataset.family).gaze_subsets if is_gaze else ()
     scores = Scores(
-        samples=len(positions),
+        samples=len(indices),
         mean_error_deg=float(errors_deg.mean()),
-        constant_error_deg=float(constant_deg.mean()),
-        mae_deg=None if is_gaze else metrics.euler_mae_deg(answers, labels),
-        constant_mae_deg=None if is_gaze else metrics.euler_mae_deg(constant, labels),
+        constant_error_deg=float(baseline_deg.mean()),
+        mae_deg=None if is_gaze else metrics.euler_mae_deg(predicted, labels),
+        constant_mae_deg=None
+        if is_gaze
+        else metrics.euler_mae_deg(task.mean(labels)[None], labels),
         role=selection.role,
         split=selection.split,
-        subsets=subsets,
-        subjects=metrics.by_subject(predictions["subject"], errors_deg, constant_deg),
+        subsets=metrics.by_subset(subsets, stored, errors_deg, baseline_deg),
+        subjects=metrics.by_subject(columns["subject"], errors_deg, baseline_deg),
         left_out_subjects=tuple(selection.left_out),
         notes=tuple(notes),
-        framing_matches=not corpus.mismatches(),
-        dataset=dataset,
+        framing_matches=not dataset.mismatches(),
+        dataset=shards.manifest.dataset,
         shard_settings=shards.manifest.settings,
         shards=shards.location,
         shards_checksum=shards.fingerprint,
         weights_checksum=run.result.weights_checksum,
-        screen=screen_score(shards, positions, answers) if is_gaze else None,
+        screen=screen_score(shards, indices, predicted) if is_gaze else None,
+        calibrated=calibrated_score(shards, indices, predicted, labels, points) if points else None,
         gaze_labels=framing.gaze_labels if is_gaze else None,
-        calibrated=calibrated_score(shards, positions, answers, labels, points) if points else None,
     )
-    return Evaluation(run, evaluation_folder(run, shards, selection), scores), predictions
+    return Evaluation(run, evaluation_folder(run, shards, selection), scores), columns
+
+
+@torch.no_grad()
+def predict_samples(
+    model: Model, task: Task, loader: BatchLoader, indices: Indices, ranks: Ranks
+) -> tuple[dict[str, FloatArray], FloatArray]:
+    """The named outputs of a model in eval mode, and the labels. Each rank computes a part."""
+    part, batches = ranks.part(len(indices)), []
+    own = indices[part] if len(indices[part]) else indices[:1]  # To learn the outputs' shapes.
+    with progress("Evaluating", len(own), "faces") as meter:
+        for batch in loader.scan(own):
+            outputs = model.outputs(batch.only(model.inputs))
+            batches.append([*outputs.values(), getattr(batch, task.label)])
+            meter.advance(len(batch))
+    gathered = []
+    for tensors in zip(*batches, strict=True):
+        values = np.zeros((len(indices), *tensors[0].shape[1:]))
+        values[part] = torch.cat(tensors).cpu().double().numpy()
+        gathered.append(ranks.sum(values))
+    return dict(zip(outputs, gathered, strict=False)), gathered[-1]
 
 
 def evaluation_folder(run: Run, shards: Shards, selection: Selection) -> Path:
@@ -139,37 +155,38 @@ def evaluation_folder(run: Run, shards: Shards, selection: Selection) -> Path:
     return run.folder / EVALUATIONS_NAME / f"{dataset}-{selection.role}-{samples[:8]}"
 
 
-def _predict(
-    run: Run, corpus: Corpus, positions: Positions, runtime: Runtime, ranks: Ranks
-) -> FloatArray:
+def _run_model(
+    run: Run, dataset: GazeDataset, indices: Indices, runtime: RuntimeConfig, ranks: Ranks
+) -> dict[str, FloatArray]:
     task, model, features = TASKS[run.settings.task], run.load_model(), None
-    # A run of format 1 may have been trained on placeholders, and is scored as it was trained.
-    dataset = corpus.parts[0].manifest.dataset
-    if model.needs_eye_centers and (
-        "fixed_eyes" in run.settings.model_options
-        or all(exposure.dataset != dataset for exposure in run.record.lineage.exposures)
-    ):
-        corpus.require_eye_centers(positions)
-    with explaining_memory("Free some, or use another --device."):
+    trained_on = {exposure.dataset for exposure in run.record.lineage.exposures}
+    dataset.average_eyes = (
+        run.has_average_eyes and dataset.datasets[0].manifest.dataset in trained_on
+    )
+    with handle_out_of_memory("Free some, or use another --device."):
         if model.frozen_trunk is not None and runtime.precision != "float32":
             hardware = choose_hardware(runtime.device, runtime.precision, ranks, training=False)
-            features = HeadFeatures(model.frozen_trunk, corpus, hardware, mirror=False)
-            features.prepare(positions)
+            features = FeatureCache(model.frozen_trunk, dataset, hardware, mirror=False)
         hardware = choose_hardware(runtime.device, "float32", ranks, training=False)
-        model = hardware.place(folded(model, corpus.framing.size_px))
-        reader = Reader(corpus, task.label, hardware.device, head_features=features)
-        answers, _ = task.predict(model, reader, positions, ranks, "Evaluating")
-    if not np.isfinite(answers).all():
-        raise GazekitError(f"{run.folder} gives non-finite answers. Train again with a lower --lr.")
-    return answers
+        loader = BatchLoader(
+            dataset, hardware.device, [task.label, *model.inputs], features=features
+        )
+        loader.prepare(indices)
+        model = hardware.place(folded(model, dataset.framing.size_px))
+        outputs, _ = predict_samples(model, task, loader, indices, ranks)
+    if not np.isfinite(outputs[task.label]).all():
+        raise GazekitError(
+            f"{run.folder} predicts non-finite values. Train again with a lower --lr."
+        )
+    return outputs
 
 
-def _describe(shards: Shards, positions: Positions) -> tuple[Predictions, list[Labels]]:
+def _describe(shards: Shards, indices: Indices) -> tuple[Predictions, list[Labels]]:
     """Each sample's names, and its labels as the shards hold them."""
-    samples = map(shards.__getitem__, positions.tolist())
+    samples = map(shards.__getitem__, indices.tolist())
     *names, labels = zip(*((s.key, s.subject, s.source, s.labels) for s in samples), strict=True)
     columns = dict(zip(TEXT_COLUMNS, map(np.array, names), strict=True))
-    return columns | {"position": positions}, list(labels)
+    return columns | {"position": indices}, list(labels)
 
 
 def _check_counts(shards: Shards, selection: Selection, predictions: Predictions) -> None:
@@ -179,18 +196,18 @@ def _check_counts(shards: Shards, selection: Selection, predictions: Predictions
         raise GazekitError(f"The samples in {shards.folder} do not match its manifest. {REBUILD}")
 
 
-def _notes(run: Run, corpus: Corpus, selection: Selection) -> list[str]:
-    notes = corpus.mismatches()
+def _notes(run: Run, dataset: GazeDataset, selection: Selection) -> list[str]:
+    notes = dataset.mismatches()
     if selection.left_out:
         notes.append(
             f"Left out, as the weights have seen them: {shortlist(selection.left_out, 5)}."
         )
     if selection.role == "validation":
-        notes.append("This is a validation score: these people chose the epoch.")
+        notes.append("This is the validation set, which selected the checkpoint.")
     if unknown := run.record.lineage.unknown:
         notes.append(
             f"The training data of {shortlist(unknown)} is unknown, and may include these people."
         )
-    if corpus.parts[0].manifest.dataset.rendering_seed is not None:
+    if dataset.datasets[0].manifest.dataset.rendering_seed is not None:
         notes.append("The faces are rendered: this says nothing of the accuracy on real people.")
     return notes

@@ -1,30 +1,22 @@
-"""From answers and labels to per-sample columns and their means."""
+"""From predictions and labels to per-sample columns and their means."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
-from gazedata.geometry import (
-    EulerAngles,
-    FloatArray,
-    GazeAngles,
-    gaze_to_angles,
-    rotation_to_euler,
-    wrap_rad,
-)
+from gazedata.geometry import FloatArray, gaze_to_angles, rotation_to_euler, wrap_rad
 from gazedata.normalize import Labels
+from gazedata.sources.base import GazeSubset
 
-from .scores import Predictions, Score
+from ..batch import read_fields
+from ..runs.scores import Predictions, Score
+from ..tasks import HEAD_POSE
 
-FRONT_SUBSETS_DEG = {"front 180": 90, "front-facing": 20}
 
-
-def angle_columns(prefix: str, values: FloatArray) -> Predictions:
-    """Named angles of gaze vectors (N, 3), or Euler angles of head rotations (N, 3, 3)."""
-    angles: GazeAngles | EulerAngles
-    angles = gaze_to_angles(values) if values.ndim == 2 else rotation_to_euler(values)
-    return {
-        f"{prefix}_{name.removesuffix('_rad')}_deg": np.degrees(angle_rad)
-        for name, angle_rad in angles._asdict().items()
-    }
+def head_columns(faces: Sequence[Labels]) -> Predictions:
+    """The Euler angles of the heads, with NaN where they are unknown."""
+    rotations = read_fields(faces, (), optional=["head_rotation"])["head_rotation"]
+    return HEAD_POSE.columns("head", rotations.astype(np.float64))
 
 
 def euler_mae_deg(first: FloatArray, second: FloatArray) -> float:
@@ -33,30 +25,26 @@ def euler_mae_deg(first: FloatArray, second: FloatArray) -> float:
     return float(np.degrees(np.abs(wrap_rad(difference_rad)).mean()))
 
 
-def unturned_gaze(labels: Labels) -> FloatArray:
-    """The gaze before normalizing, or NaN."""
-    if labels.gaze is None:
-        return np.full(3, np.nan)
-    rotation = labels.camera_to_normalized
-    return labels.gaze if rotation is None else labels.gaze @ rotation
-
-
-def by_subject(subjects: np.ndarray, errors: FloatArray, constant: FloatArray) -> tuple[Score, ...]:
+def by_subject(subjects: np.ndarray, errors: FloatArray, baseline: FloatArray) -> tuple[Score, ...]:
     names, numbers, counts = np.unique(subjects, return_inverse=True, return_counts=True)
-    means = ((np.bincount(numbers, values) / counts).tolist() for values in (errors, constant))
+    means = ((np.bincount(numbers, values) / counts).tolist() for values in (errors, baseline))
     return tuple(map(Score, names.tolist(), counts.tolist(), *means))
 
 
-def gaze360_subsets(
-    unturned_gazes: FloatArray, errors: FloatArray, constant: FloatArray
+def by_subset(
+    subsets: Sequence[GazeSubset], faces: Sequence[Labels], errors: FloatArray, baseline: FloatArray
 ) -> tuple[Score, ...]:
-    """The field's subsets. They go by the dataset's own yaw, so both presets count the same."""
-    yaw_deg = np.abs(np.degrees(gaze_to_angles(unturned_gazes).yaw_rad))
-    subsets = [("all", np.ones(len(errors), bool), "every frame with a face")]
-    for name, most_deg in FRONT_SUBSETS_DEG.items():
-        subsets.append((name, yaw_deg <= most_deg, f"gaze yaw within {most_deg} degrees"))
+    """Subsets go by the gaze before normalizing, so that every preset counts the same samples."""
+    if not subsets:
+        return ()
+    gazes = [
+        face.gaze if face.camera_to_normalized is None else face.gaze @ face.camera_to_normalized
+        for face in faces
+        if face.gaze is not None
+    ]
+    yaw_deg = np.abs(np.degrees(gaze_to_angles(np.array(gazes)).yaw_rad))
     return tuple(
-        Score(name, int(mask.sum()), float(errors[mask].mean()), float(constant[mask].mean()), rule)
-        for name, mask, rule in subsets
-        if mask.any()
+        Score(name, int(mask.sum()), float(errors[mask].mean()), float(baseline[mask].mean()), rule)
+        for name, max_yaw_deg, rule in subsets
+        if (mask := yaw_deg <= max_yaw_deg).any()
     )

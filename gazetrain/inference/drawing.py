@@ -1,4 +1,4 @@
-"""Predictions drawn onto the pictures that they came from."""
+"""Predictions drawn onto the images that they came from."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ from gazedata.images import SUFFIXES as PHOTO_SUFFIXES
 from gazedata.images import Image
 from gazedata.normalize import normalizing_rotation
 
-from .media import VIDEO_SUFFIXES, Medium, name_for_opencv
+from .media import VIDEO_SUFFIXES, InputSource, name_for_opencv
 from .predictor import Prediction
 
 CODECS = {".mp4": "mp4v", ".avi": "MJPG"}
@@ -62,13 +62,13 @@ def _whole(point_px: FloatArray) -> tuple[int, int]:
     return round(point_px[0]), round(point_px[1])
 
 
-def plan_drawings(media: Sequence[Medium], target: Path) -> dict[Medium, Path]:
+def plan_drawings(media: Sequence[InputSource], target: Path) -> dict[InputSource, Path]:
     """The file for each input: `target` itself, or one in that folder."""
     suffix = target.suffix.lower()
     if suffix not in PHOTO_SUFFIXES + VIDEO_SUFFIXES or target.is_dir():
         if target.is_file():
-            raise UsageError(f"{target} is a file. --draw takes a folder, a picture or a video.")
-        return {medium: target / _drawn_name(medium) for medium in media}
+            raise UsageError(f"{target} is a file. --draw takes a folder, an image or a video.")
+        return {item: target / _drawn_name(item) for item in media}
     if len(media) > 1:
         raise UsageError(f"There are {len(media):,} inputs, so --draw must name a folder.")
     suffixes = tuple(CODECS) if media[0].is_video else PHOTO_SUFFIXES
@@ -77,12 +77,12 @@ def plan_drawings(media: Sequence[Medium], target: Path) -> dict[Medium, Path]:
     return {media[0]: target}
 
 
-def _drawn_name(medium: Medium) -> Path:
+def _drawn_name(item: InputSource) -> Path:
     """`a.png` becomes `a.png-drawn.jpg`, and so stays apart from `a.jpg`."""
-    return Path(f"{medium.name}{MARK}{'.mp4' if medium.is_video else '.jpg'}")
+    return Path(f"{item.name}{MARK}{'.mp4' if item.is_video else '.jpg'}")
 
 
-def write_picture(path: Path, image: Image) -> None:
+def write_image(path: Path, image: Image) -> None:
     done, content = cv2.imencode(path.suffix, cv2.cvtColor(image, cv2.COLOR_RGB2BGR))
     if not done:
         raise GazekitError(f"Cannot write {path} at this size. Draw to a .png file.")

@@ -16,11 +16,12 @@ from gazedata.common.ownership import require_replaceable
 from gazedata.common.serialization import to_json
 from gazedata.progress import note
 
-from ..models.tracing import trial_faces
+from ..batch import Faces, trial_arrays
+from ..models.base import Model
 from ..runs.run import Run, open_run
 from ..tasks import TASKS
-from .eager import EagerNetwork
-from .network import CARD_KEY, INPUT_NAMES, ONNX_FILE, Card, OnnxNetwork
+from .backends import METADATA_KEY, ONNX_FILE, ModelMetadata, OnnxBackend
+from .torch_backend import TorchBackend
 
 MAX_DIFFERENCE_DEG = 0.01
 TRACED_BATCH, CHECKED_BATCHES = 2, (1, 3)
@@ -28,13 +29,13 @@ TRACED_BATCH, CHECKED_BATCHES = 2, (1, 3)
 
 @dataclass(frozen=True)
 class Exported:
-    card: Card
+    metadata: ModelMetadata
     difference_deg: float
     """The largest between the file's predictions and those of the plain model in torch."""
 
 
 def export(run: Run | str | Path, file: str | Path) -> Exported:
-    """Write an ONNX file with a dynamic batch and uint8 input, and its `Card` as metadata."""
+    """Write an ONNX file with a dynamic batch and uint8 input, and its `ModelMetadata`."""
     path = Path(file)
     if path.suffix.lower() != ".onnx":
         raise UsageError(f"{path} must end in .onnx.")
@@ -44,10 +45,10 @@ def export(run: Run | str | Path, file: str | Path) -> Exported:
     except ImportError as error:
         raise missing_extra("onnx", "Exporting", error) from None
     opened = run if isinstance(run, Run) else open_run(run)
-    plain = EagerNetwork(opened, "cpu", fold=False)
-    note(f"Exporting {plain.card.model}; this takes up to a minute")
-    content = _to_onnx(EagerNetwork(opened, "cpu"))
-    difference_deg = _difference_deg(plain, OnnxNetwork(content, path))
+    plain = TorchBackend(opened, "cpu", fold=False)
+    note(f"Exporting {plain.metadata.model}; this takes up to a minute")
+    content = _to_onnx(TorchBackend(opened, "cpu"))
+    difference_deg = _difference_deg(plain, OnnxBackend(content, path))
     if not difference_deg <= MAX_DIFFERENCE_DEG:
         raise GazekitError(
             f"The exported model is {difference_deg:.3f} degrees from torch's, above the limit of "
@@ -55,33 +56,52 @@ def export(run: Run | str | Path, file: str | Path) -> Exported:
         )
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, content)
-    return Exported(plain.card, difference_deg)
+    return Exported(plain.metadata, difference_deg)
 
 
-def _to_onnx(eager: EagerNetwork) -> bytes:
-    card = eager.card
-    inputs = eager.inputs(*trial_faces(TRACED_BATCH, card.framing.size_px))
+class _PositionalModel(torch.nn.Module):
+    """The exporter takes and gives tensors by position."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: torch.Tensor, fields: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        faces = Faces(images, **dict(zip(self.model.inputs, fields, strict=True)))
+        return tuple(self.model.outputs(faces).values())
+
+
+def _to_onnx(backend: TorchBackend) -> bytes:
+    metadata, batch = backend.metadata, {0: "batch"}
+    arrays = trial_arrays(TRACED_BATCH, metadata.framing.size_px, backend.inputs)
+    images, *fields = map(torch.from_numpy, arrays.values())
     with _quietly():
         program = torch.onnx.export(
-            eager.model,
-            inputs,
-            input_names=INPUT_NAMES[: len(inputs)],
-            output_names=[TASKS[card.task].label],
-            dynamic_shapes=[{0: "batch"}] * len(inputs),
+            _PositionalModel(backend.model).eval(),
+            (images, fields),
+            input_names=list(arrays),
+            output_names=list(backend(**arrays)),
+            dynamic_shapes=(batch, [batch] * len(fields)),
             verbose=False,
         )
     assert program is not None
     model = program.model_proto
     for part in (model.graph, *model.graph.node, *model.graph.input, *model.graph.value_info):
         del part.metadata_props[:]  # Stack traces, with the paths of the user's machine.
-    model.metadata_props.add(key=CARD_KEY, value=to_json(card))
+    model.metadata_props.add(key=METADATA_KEY, value=to_json(metadata))
     return model.SerializeToString()
 
 
-def _difference_deg(eager: EagerNetwork, exported: OnnxNetwork) -> float:
-    error_deg = TASKS[eager.card.task].error_deg
-    batches = [trial_faces(count, eager.card.framing.size_px) for count in CHECKED_BATCHES]
-    return float(np.concatenate([error_deg(eager(*b), exported(*b)) for b in batches]).max())
+def _difference_deg(plain: TorchBackend, exported: OnnxBackend) -> float:
+    """In the prediction. It is infinite if a further output differs."""
+    task, differences_deg = TASKS[plain.metadata.task], []
+    for count in CHECKED_BATCHES:
+        arrays = trial_arrays(count, plain.metadata.framing.size_px, plain.inputs)
+        expected, actual = plain(**arrays), exported(**arrays)
+        differences_deg += list(task.error_deg(expected.pop(task.label), actual[task.label]))
+        if not all(np.allclose(actual[k], v, rtol=1e-3, atol=1e-4) for k, v in expected.items()):
+            return np.inf
+    return float(np.max(differences_deg))
 
 
 @contextmanager

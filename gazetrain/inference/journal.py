@@ -20,7 +20,7 @@ from gazedata.common.workers import library_versions
 from gazedata.faces import Landmarks, Square, Tracker
 from gazedata.progress import note
 
-from .media import Medium
+from .media import InputSource
 from .predictor import Prediction, Predictor
 from .results import FrameResult
 
@@ -118,10 +118,10 @@ def open_journal(results_file: Path, job: str) -> Iterator[Journal]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def job_digest(predictor: Predictor, media: Sequence[Medium], max_frames: int | None) -> str:
+def job_digest(predictor: Predictor, media: Sequence[InputSource], max_frames: int | None) -> str:
     """A hash of all that decides the results."""
     settings = vars(predictor) | {"finder": type(predictor.finder).__name__}
-    inputs = [(str(medium), _version(str(medium))) for medium in media]
+    inputs = [(str(item), _version(str(item))) for item in media]
     return digest([json.dumps(settings, default=_plain), inputs, max_frames, library_versions()])
 
 

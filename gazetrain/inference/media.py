@@ -22,7 +22,7 @@ USUAL_FRAMES_A_SECOND = 30.0
 
 
 @dataclass(frozen=True)
-class Medium:
+class InputSource:
     location: Path | int
     """A file, or a camera's index."""
     name: Path
@@ -46,21 +46,21 @@ def is_camera(given: str | Path | int) -> bool:
     return isinstance(given, int) or (str(given).isdecimal() and not Path(given).exists())
 
 
-def list_media(inputs: Iterable[str | Path | int]) -> list[Medium]:
+def list_inputs(inputs: Iterable[str | Path | int]) -> list[InputSource]:
     """A folder stands for the photos and videos at any depth below it, in order of name."""
     media = []
     for given in inputs:
         path = Path(str(given))
         if is_camera(given):
-            media.append(Medium(int(str(given)), Path(f"camera{given}")))
+            media.append(InputSource(int(str(given)), Path(f"camera{given}")))
         elif path.is_dir():
             media += _in_folder(path)
         else:
-            media.append(Medium(path, Path(path.name)))
-    return list({medium.location: medium for medium in media}.values())
+            media.append(InputSource(path, Path(path.name)))
+    return list({item.location: item for item in media}.values())
 
 
-def _walk(root: Path) -> Iterator[Medium]:
+def _walk(root: Path) -> Iterator[InputSource]:
     """Each folder is read once, under its own name if it has one below `root`, or else a link's."""
     pending, seen = deque([root]), set()
     while pending:
@@ -75,7 +75,7 @@ def _walk(root: Path) -> Iterator[Medium]:
                 entries = sorted(listing, key=lambda entry: entry.name)
         except (OSError, RuntimeError) as error:  # The latter is for a link that leads to itself.
             reason = getattr(error, "strerror", error)
-            yield Medium(path, path.relative_to(root), f"Cannot read {path}: {reason}.")
+            yield InputSource(path, path.relative_to(root), f"Cannot read {path}: {reason}.")
             continue
         for entry in entries:
             child = path / entry.name
@@ -86,11 +86,11 @@ def _walk(root: Path) -> Iterator[Medium]:
             elif entry.is_symlink() and not os.path.isfile(child):  # noqa: PTH113 (never raises)
                 pending.append(child)
             elif child.suffix.lower() in _LISTED_SUFFIXES:
-                yield Medium(child, child.relative_to(root))
+                yield InputSource(child, child.relative_to(root))
 
 
-def _in_folder(folder: Path) -> list[Medium]:
-    media = sorted(_walk(folder), key=lambda medium: medium.name)
+def _in_folder(folder: Path) -> list[InputSource]:
+    media = sorted(_walk(folder), key=lambda item: item.name)
     if not media:
         raise GazekitError(
             f"{folder} holds no photo or video. Those end in "
@@ -108,19 +108,19 @@ class Video:
 
 
 @contextmanager
-def open_video(medium: Medium) -> Iterator[Video]:
+def open_video(item: InputSource) -> Iterator[Video]:
     """A video with at least one frame, turned upright as a phone's tag says."""
-    capture = _capture(medium.location)
+    capture = _capture(item.location)
     try:
         width, height, rate, count = map(capture.get, _PROPERTIES)
         if width * height > MAX_IMAGE_PIXELS:
-            raise GazekitError(f"{medium} is above the limit of {MAX_IMAGE_PIXELS:,} pixels.")
+            raise GazekitError(f"{item} is above the limit of {MAX_IMAGE_PIXELS:,} pixels.")
         capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
         frames = _frames(capture)
         first = next(frames, None)
         if first is None:
-            remedy = "Check its index." if medium.is_live else "Check that a video player shows it."
-            raise GazekitError(f"Cannot read a frame from {medium}. {remedy}")
+            remedy = "Check its index." if item.is_live else "Check that a video player shows it."
+            raise GazekitError(f"Cannot read a frame from {item}. {remedy}")
         rate = rate if 0 < rate <= 1000 else USUAL_FRAMES_A_SECOND
         yield Video(itertools.chain([first], frames), rate, int(count) if 0 < count < 1e9 else 0)
     finally:

@@ -15,13 +15,13 @@ from gazedata.common.signals import deferred_interrupts
 from gazedata.images import read_photo
 from gazedata.progress import note, progress
 
-from .drawing import DRAWING, MARK, draw, plan_drawings, video_writer, write_picture
+from .drawing import DRAWING, MARK, draw, plan_drawings, video_writer, write_image
 from .journal import Journal, ResumableTracker, job_digest, open_journal
-from .media import Medium, list_media, open_video
+from .media import InputSource, list_inputs, open_video
 from .predictor import Predictor
 from .results import RESULTS_FILE, FrameResult, check_suffix, write_results
 
-MIN_SHARE_OF_STATED_FRAMES = 0.9
+MIN_FRACTION_OF_STATED_FRAMES = 0.9
 Item = TypeVar("Item")
 
 
@@ -53,14 +53,14 @@ def predict(
     """
     if max_frames is not None and max_frames < 1:
         raise UsageError(f"max_frames must be at least 1, not {max_frames}.")
-    media = list_media(inputs)
+    media = list_inputs(inputs)
     drawings = _plan(media, Path(draw)) if draw else {}
-    media = [medium for medium in media if medium in drawings or medium.error or not draw]
+    media = [item for item in media if item in drawings or item.error or not draw]
     results_file = Path(out) if out else None
     _prepare_outputs(media, list(drawings.values()), results_file)
 
     with ExitStack() as stack:
-        is_live = any(medium.is_live for medium in media)
+        is_live = any(item.is_live for item in media)
         signals = stack.enter_context(deferred_interrupts()) if is_live else []
         journal = Journal()
         if results_file and not is_live:
@@ -79,7 +79,9 @@ def predict(
     return job.tally
 
 
-def _prepare_outputs(media: list[Medium], drawings: list[Path], results_file: Path | None) -> None:
+def _prepare_outputs(
+    media: list[InputSource], drawings: list[Path], results_file: Path | None
+) -> None:
     kinds = [(path, DRAWING) for path in drawings]
     if results_file:
         check_suffix(results_file)
@@ -92,9 +94,9 @@ def _prepare_outputs(media: list[Medium], drawings: list[Path], results_file: Pa
         folder.mkdir(parents=True, exist_ok=True)
 
 
-def _plan(media: list[Medium], target: Path) -> dict[Medium, Path]:
+def _plan(media: list[InputSource], target: Path) -> dict[InputSource, Path]:
     """The folder to draw into may lie among the inputs: what was drawn there before is none."""
-    readable = [medium for medium in media if not medium.error]
+    readable = [item for item in media if not item.error]
     drawings = plan_drawings(readable, target) if readable else {}
     drawn = {path.resolve() for path in drawings.values() if path.stem.endswith(MARK)}
     kept = {m: path for m, path in drawings.items() if Path(str(m)).resolve() not in drawn}
@@ -112,28 +114,28 @@ def _write(out: Path | None, results: Iterable[FrameResult]) -> None:
 @dataclass(frozen=True)
 class _Job:
     predictor: Predictor
-    drawings: dict[Medium, Path]
+    drawings: dict[InputSource, Path]
     max_frames: int | None
     signals: list[int]
     shows_progress: bool
     journal: Journal
     tally: Tally = field(default_factory=Tally)
 
-    def results(self, media: list[Medium]) -> Generator[FrameResult, None, None]:
-        all_photos = not any(medium.is_video for medium in media)  # A video has its own bar.
-        for medium in self._metered(media, len(media) * all_photos, "photos"):
+    def results(self, media: list[InputSource]) -> Generator[FrameResult, None, None]:
+        all_photos = not any(item.is_video for item in media)  # A video has its own bar.
+        for item in self._metered(media, len(media) * all_photos, "photos"):
             try:
-                if medium.error:
-                    raise GazekitError(medium.error)
-                yield from self._video(medium) if medium.is_video else self._photo(medium)
+                if item.error:
+                    raise GazekitError(item.error)
+                yield from self._video(item) if item.is_video else self._photo(item)
             except GazekitError as error:
-                message = str(error) if str(medium) in str(error) else f"{medium}: {error}"
+                message = str(error) if str(item) in str(error) else f"{item}: {error}"
                 self.tally.failures.append(message)
                 if len(media) > 1:
                     note(message)
 
-    def _photo(self, medium: Medium) -> Iterator[FrameResult]:
-        source, path = str(medium), self.drawings.get(medium)
+    def _photo(self, item: InputSource) -> Iterator[FrameResult]:
+        source, path = str(item), self.drawings.get(item)
         earlier = self.journal.recall(source, 0)
         if earlier and not path:
             yield self._counted(earlier.result)
@@ -144,14 +146,14 @@ class _Job:
             self.journal.add(result)
         yield self._counted(result)
         if path:
-            write_picture(path, draw(image, result.faces))
+            write_image(path, draw(image, result.faces))
             self.tally.written.append(path)
 
-    def _video(self, medium: Medium) -> Iterator[FrameResult]:
+    def _video(self, item: InputSource) -> Iterator[FrameResult]:
         """Finished frames are decoded again: seeking is inexact, and a drawing is one stream."""
-        source, path = str(medium), self.drawings.get(medium)
+        source, path = str(item), self.drawings.get(item)
         track = ResumableTracker(self.predictor.finder)
-        with open_video(medium) as video, ExitStack() as stack:
+        with open_video(item) as video, ExitStack() as stack:
             write = stack.enter_context(video_writer(path, video.frames_a_second)) if path else None
             expected = min(video.stated_frames, self.max_frames or video.stated_frames)
             frames = self._metered(itertools.islice(video.frames, self.max_frames), expected)
@@ -167,9 +169,9 @@ class _Job:
                     write(draw(image, result.faces))
                 yield self._counted(result)
         self.tally.written += [path] if path else []
-        if not self.signals and number + 1 < MIN_SHARE_OF_STATED_FRAMES * expected:
+        if not self.signals and number + 1 < MIN_FRACTION_OF_STATED_FRAMES * expected:
             raise GazekitError(
-                f"{medium} ends after {number + 1:,} of its {video.stated_frames:,} frames, whose "
+                f"{item} ends after {number + 1:,} of its {video.stated_frames:,} frames, whose "
                 "results are kept. It may be cut short: copy it again."
             )
 

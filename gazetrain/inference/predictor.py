@@ -1,4 +1,4 @@
-"""From a picture to each face's gaze, through the normalizer that made the training data."""
+"""From an image to each face's gaze, through the normalizer that made the training data."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ import numpy as np
 
 from gazedata.camera import Camera, FieldOfView, Intrinsics
 from gazedata.common.errors import GazekitError, UsageError
+from gazedata.common.inputs import read_bytes
 from gazedata.faces import FaceFinder, Landmarks, Tracker, find_faces, locate, open_finder
 from gazedata.geometry import FloatArray, gaze_to_angles
 from gazedata.images import Image, read_photo
@@ -16,9 +17,10 @@ from gazedata.normalize import Face, View, frame_faces, gaze_in_camera
 from gazedata.screen import Screen
 from gazedata.sources.rig import choose_optics, read_screen
 
-from .calibration import read_correction
-from .correction import Correction
-from .network import Network, open_network
+from ..batch import read_fields
+from ..tasks import TASKS
+from .backends import MAX_ONNX_BYTES, Backend, OnnxBackend
+from .calibration import Correction, read_correction
 
 BATCH_FACES = 16
 
@@ -36,7 +38,7 @@ class Prediction:
     origin_mm: FloatArray
     """The face centre, where the gaze ray starts."""
     head_rotation: FloatArray
-    """Head to camera: a head-pose model's answer or, beside a gaze, a fit to the landmarks."""
+    """Head to camera: a head-pose model's prediction or, beside a gaze, a fit to the landmarks."""
     gaze: FloatArray | None = None
     """A unit vector. None from a head-pose model."""
     screen_px: FloatArray | None = None
@@ -57,7 +59,7 @@ class Prediction:
 class Predictor:
     """Call it with a photo's path or a uint8 RGB array. Use one for each thread."""
 
-    network: Network
+    backend: Backend
     finder: FaceFinder
     optics: Intrinsics = field(default_factory=FieldOfView)
     screen: Screen | None = None
@@ -71,20 +73,21 @@ class Predictor:
     def video(self) -> Callable[[Image], list[Prediction]]:
         """A function for the frames of one video, which follows faces from frame to frame."""
         track = Tracker(self.finder)
-        return lambda image: self.from_landmarks(image, track(_checked(image)))
+        return lambdan image: self.from_landmarks(image, track(_checked(image)))
 
     def from_landmarks(self, image: Image, found: Sequence[Landmarks]) -> list[Prediction]:
         camera = self.camera(image)
         placed = [(marks, face) for marks in found if (face := locate(marks, camera))]
         if not placed:
             return []
-        views = frame_faces([face for _, face in placed], self.network.card.framing)
-        answers = self.answers(image, views)
+        views = frame_faces([face for _, face in placed], self.backend.metadata.framing)
+        outputs = self.outputs(image, views)
+        predicted = outputs.pop(TASKS[self.backend.metadata.task].label)
         if self.correction:
-            answers = self.correction(answers)
+            predicted = self.correction(predicted)
         return [
-            self._in_camera(marks, face, view, answer)
-            for (marks, face), view, answer in zip(placed, views, answers, strict=True)
+            self._in_camera(marks, face, views[n], predicted[n])
+            for n, (marks, face) in enumerate(placed)
         ]
 
     def camera(self, image: Image) -> Camera:
@@ -92,32 +95,37 @@ class Predictor:
             return self.optics.camera(image.shape[1], image.shape[0])
         except ValueError as error:
             raise GazekitError(
-                f"The picture is not from that camera: {error}. Use its own calibration, or none."
+                f"The image is not from that camera: {error}. Use its own calibration, or none."
             ) from None
 
-    def answers(self, image: Image, views: Sequence[View]) -> FloatArray:
-        """The network's own, in the normalized camera's frame."""
+    def outputs(self, image: Image, views: Sequence[View]) -> dict[str, FloatArray]:
+        """The model's own, in the normalized camera's frame."""
         batches = []
         for start in range(0, len(views), BATCH_FACES):
             batch = views[start : start + BATCH_FACES]
-            eyes_px = np.array([view.labels.eye_centers_px for view in batch], np.float32)
-            batches.append(self.network(np.stack([view.crop(image) for view in batch]), eyes_px))
-        answers = np.concatenate(batches)
-        if not np.isfinite(answers).all():
-            raise GazekitError("The model gives non-finite answers. Train again with a lower --lr.")
-        return answers
+            fields = read_fields([view.labels for view in batch], self.backend.inputs)
+            batches.append(self.backend(np.stack([view.crop(image) for view in batch]), **fields))
+        outputs = {name: np.concatenate([each[name] for each in batches]) for name in batches[0]}
+        if not all(np.isfinite(values).all() for values in outputs.values()):
+            raise GazekitError(
+                "The model predicts non-finite values. Train again with a lower --lr."
+            )
+        return outputs
 
     def _in_camera(
-        self, marks: Landmarks, face: Face, view: View, answer: FloatArray
+        self, marks: Landmarks, face: Face, view: View, prediction: FloatArray
     ) -> Prediction:
-        card, turn = self.network.card, view.labels.camera_to_normalized
-        assert turn is not None and face.head_rotation is not None
+        metadata, rotation = self.backend.metadata, view.labels.camera_to_normalized
+        assert rotation is not None and face.head_rotation is not None
         seen = functools.partial(
             Prediction, marks.box_px, marks.confidence, marks.points_px, face.position_mm
         )
-        if card.task == "head-pose":
-            return seen(head_rotation=turn.T @ answer)
-        gaze, screen_px = gaze_in_camera(replace(view.labels, gaze=answer), card.framing), None
+        if metadata.task == "head-pose":
+            return seen(head_rotation=rotation.T @ prediction)
+        gaze, screen_px = (
+            gaze_in_camera(replace(view.labels, gaze=prediction), metadata.framing),
+            None,
+        )
         if self.screen:
             point_px = self.screen.hit_mm(face.position_mm, gaze) / self.screen.mm_per_px
             screen_px = point_px if np.isfinite(point_px).all() else None
@@ -141,15 +149,28 @@ def load_predictor(
     """
     optics = choose_optics(camera, fov_deg)
     described = read_screen(Path(screen)) if isinstance(screen, str | Path) else screen
-    network = open_network(Path(model), device)
-    if network.card.task != "gaze" and (screen or calibration):
+    backend = load_backend(Path(model), device)
+    if backend.metadata.task != "gaze" and (screen or calibration):
         raise UsageError(f"{model} gives head pose. A screen or a calibration needs a gaze model.")
-    correction = read_correction(Path(calibration), network.card) if calibration else None
-    return Predictor(network, open_finder(landmarker), optics, described, correction)
+    correction = read_correction(Path(calibration), backend.metadata) if calibration else None
+    return Predictor(backend, open_finder(landmarker), optics, described, correction)
 
 
 def _checked(image: Image) -> Image:
     is_rgb = isinstance(image, np.ndarray) and image.shape[2:] == (3,) and image.dtype == np.uint8
     if not (is_rgb and image.size):
-        raise UsageError("A picture is a path, or a uint8 RGB array of shape (height, width, 3).")
+        raise UsageError("An image is a path, or a uint8 RGB array of shape (height, width, 3).")
     return np.ascontiguousarray(image)
+
+
+def load_backend(model: Path, device: str = "auto") -> Backend:
+    if model.is_dir():
+        from ..runs.run import open_run
+        from .torch_backend import TorchBackend
+
+        return TorchBackend(open_run(model), device)
+    if not model.is_file():
+        raise GazekitError(f"{model} does not exist. Name a run's folder or an ONNX file.")
+    if device.lower() not in ("auto", "cpu"):
+        raise UsageError("An ONNX file runs on the CPU. Leave out --device, or name the run.")
+    return OnnxBackend(read_bytes(model, MAX_ONNX_BYTES), model)

@@ -1,9 +1,9 @@
-"""The one interface of every model: uint8 RGB faces in, gaze or head rotation out."""
+"""What every model declares, and its one interface: `Faces` in, named outputs out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar, Literal, NamedTuple, Self, get_args, get_origin, get_type_hints
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, Self, get_args, get_origin, get_type_hints
 
 import torch
 from torch import Tensor, nn
@@ -12,23 +12,31 @@ from gazedata.camera import STRIDE_PX
 from gazedata.common.errors import UsageError, unknown_name
 from gazedata.shards.index import Shards
 
+from ..batch import Faces
+from ..config import Recipe
 
-class Faces(NamedTuple):
-    """A batch of normalized faces, as a model sees them."""
-
-    images: Tensor
-    """(B, size, size, 3) uint8 RGB."""
-    eye_centers_px: Tensor | None = None
-    """(B, 2, 2) float32 x and y, image left first."""
-    head_features: Tensor | None = None
-    """(B, F): what the model's `frozen_trunk` gives for `images`, if that is already known."""
+__all__ = ["Faces", "GazeEstimate", "GazeModel", "Model", "ModelConfig", "Pretrained", "Recipe"]
 
 
-class GazeEstimate(NamedTuple):
-    """Float32 gaze angles (B,). Positive pitch is up; positive yaw is to the image's left."""
+class GazeEstimate:
+    """Float32 gaze angles (B,). Positive pitch is up; positive yaw is to the image's left.
 
-    pitch_rad: Tensor
-    yaw_rad: Tensor
+    Any `extras` are further outputs, with one number for each face.
+    """
+
+    def __init__(self, pitch_rad: Tensor, yaw_rad: Tensor, **extras: Tensor) -> None:
+        self.pitch_rad, self.yaw_rad, self.extras = pitch_rad, yaw_rad, extras
+
+    @classmethod
+    def of(cls, gaze: Tensor) -> Self:
+        """The angles of vectors (B, 3), such as a batch's labels."""
+        x, y, z = gaze.unbind(-1)
+        return cls(torch.atan2(-y, torch.hypot(x, z)), torch.atan2(-x, -z))
+
+    @property
+    def angles_rad(self) -> Tensor:
+        """(B, 2): pitch and yaw."""
+        return torch.stack([self.pitch_rad, self.yaw_rad], dim=-1)
 
     @property
     def gaze(self) -> Tensor:
@@ -39,14 +47,37 @@ class GazeEstimate(NamedTuple):
         )
 
 
-class Model(nn.Module):
+class Model(nn.Module, ABC):
     """Pixel scaling and channel order live inside a model, so they are saved and exported too."""
 
-    needs_eye_centers = False
+    inputs: tuple[str, ...] = ()
+    """The batch fields that it reads beside the images."""
+    foldable = True
+    """Whether inference may fold its batch norms, where that provably changes nothing."""
+
+    @abstractmethod
+    def outputs(self, faces: Faces) -> dict[str, Tensor]:
+        """By name. The first is the prediction of its task's label."""
+
+    def forward(self, images: Tensor, *eye_centers_px: Tensor | None, **fields: Tensor) -> Tensor:
+        """That prediction: gaze vectors (B, 3) or head rotations (B, 3, 3)."""
+        return next(iter(self.outputs(Faces(images, *eye_centers_px, **fields)).values()))
+
+    def own_loss(self, batch: Faces) -> Tensor:
+        """The scalar loss on a training batch, for a model that brings its own."""
+        raise UsageError("This model has no loss of its own. Choose another loss.")
+
+    @property
+    def head_branch(self) -> nn.Module | None:
+        """The part that starts from a head-pose run's trunk."""
+        return None
 
     @property
     def frozen_trunk(self) -> nn.Module | None:
-        """A part that never learns, from uint8 images to `Faces.head_features`: worth caching."""
+        """A part that never learns, from uint8 images to features, which are then cached.
+
+        A batch may hold them as `trunk_features` (B, views, F), with its images' own first.
+        """
         return None
 
     def parameter_groups(self) -> list[tuple[list[nn.Parameter], float]]:
@@ -54,35 +85,58 @@ class Model(nn.Module):
         return [([p for p in self.parameters() if p.requires_grad], 1.0)]
 
 
-class GazeModel(Model, ABC):
+class GazeModel(Model):
     @abstractmethod
     def estimate(self, faces: Faces) -> GazeEstimate: ...
 
-    def own_loss(self, faces: Faces, pitch_rad: Tensor, yaw_rad: Tensor) -> Tensor:
-        """The scalar loss against labels (B,), where that needs more than the estimate."""
-        raise UsageError(
-            "This model has no loss of its own; only l2cs and eye-band do. Choose another loss."
-        )
+    def outputs(self, faces: Faces) -> dict[str, Tensor]:
+        estimate = self.estimate(faces)
+        return {"gaze": estimate.gaze} | estimate.extras
 
-    def forward(self, images: Tensor, eye_centers_px: Tensor | None = None) -> Tensor:
-        """Unit gaze vectors (B, 3) in the normalized camera frame, from `Faces`' fields."""
-        return self.estimate(Faces(images, eye_centers_px)).gaze
+
+@dataclass(frozen=True)
+class Pretrained:
+    """Weights that a new model starts from. A run records their name and their terms."""
+
+    name: str
+    terms: str
+    load: Callable[[Any], object]
+    """Puts them into a newly built model."""
 
 
 @dataclass(frozen=True)
 class ModelConfig(ABC):
-    """A model's options: plain str, int, float and bool fields, saved with each run."""
+    """A model's spec. Its fields are its options: plain values, saved with each run."""
 
-    starts_from_imagenet: ClassVar[bool] = False
-    """Whether the model's `trunk` starts from ImageNet weights."""
+    task: ClassVar[str] = "gaze"
+
+    @abstractmethod
+    def build(self, size_px: int) -> Model:
+        """A new model with random weights, for square faces of that side."""
+
+    @property
+    def pretrained(self) -> Pretrained | None:
+        return None
+
+    def recipes(self, family: str) -> dict[str, Recipe]:
+        """By name and the default first, for a family of datasets. These are Lyu and Wang's."""
+        paper = Recipe(18, 64, 2e-4, weight_decay=0.01).stepped(2, 14, 18, 0.5)
+        if family == "gaze360":
+            paper = Recipe(80, 100, 1e-4, weight_decay=0.01).stepped(0, 1, 1, 0.97)
+        return {"paper": paper, "strong": replace(paper.strengthened(), lr=10 * paper.lr)}
 
     def for_shards(self, datasets: Sequence[Shards]) -> Self:
         """The default options for training on these. The first decides the framing."""
         return self
 
-    @abstractmethod
-    def build(self, size_px: int) -> Model:
-        """A new model with random weights, for square faces of that side."""
+    @property
+    def head_branch(self) -> str | None:
+        """The architecture of its head branch, if it has one."""
+        return None
+
+    def with_head_branch(self, trunk: str | None) -> Self:
+        """With another head branch, or none. Only a model that has one is asked."""
+        return self
 
 
 def check_size(size_px: int) -> None:

@@ -1,4 +1,4 @@
-"""What a model costs: its parameters, and its multiply-adds for one face."""
+"""What a model costs: its parameters, and its multiply-adds (MACs) for one face."""
 
 from dataclasses import dataclass
 
@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from ..batch import trial_arrays
 from .base import ModelConfig
-from .three_branch import ThreeBranch
 
 
 @dataclass(frozen=True)
@@ -27,15 +27,14 @@ def model_cost(config: ModelConfig, size_px: int = 224) -> Cost:
     """Count by shapes alone: no weights are made and nothing is computed."""
     with torch.device("meta"):
         model = config.build(size_px).eval()
-        images = torch.empty(1, size_px, size_px, 3, dtype=torch.uint8)
-        eyes = [torch.empty(1, 2, 2)] if model.needs_eye_centers else []
-    parameters, multiply_adds = _count(model, images, *eyes)
-    trunk = model.trunk if isinstance(model, ThreeBranch) else None
-    in_trunk = (0, 0) if trunk is None else _count(trunk, images)
-    return Cost(parameters, multiply_adds, parameters - in_trunk[0], multiply_adds - in_trunk[1])
+    arrays = trial_arrays(1, size_px, model.inputs)
+    inputs = {name: torch.from_numpy(array).to("meta") for name, array in arrays.items()}
+    parameters, macs = _count(model, **inputs)
+    in_head = _count(model.head_branch, images=inputs["images"]) if model.head_branch else (0, 0)
+    return Cost(parameters, macs, parameters - in_head[0], macs - in_head[1])
 
 
-def _count(module: nn.Module, *inputs: Tensor) -> tuple[int, int]:
+def _count(module: nn.Module, **inputs: Tensor) -> tuple[int, int]:
     with FlopCounterMode(display=False) as counter:
-        module(*inputs)
+        module(**inputs)
     return sum(p.numel() for p in module.parameters()), counter.get_total_flops() // 2

@@ -7,11 +7,10 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from gazedata.common.errors import GazekitError
 from gazedata.progress import note
 from gazedata.shards.index import Shards
 
-from .base import Faces, GazeEstimate, GazeModel, check_size
+from .base import Faces, GazeEstimate, GazeModel, Recipe, check_size
 from .eyes import EyeCropConfig, crop_eyes
 from .layers import OutputLinear, Pixels, init_convolutions, resized
 
@@ -32,6 +31,11 @@ class DilatedNetConfig(EyeCropConfig):
         note("Some faces have no eye centres, so this model always crops at their average place.")
         return replace(super().for_shards(datasets), fixed_eyes=True)
 
+    def recipes(self, family: str) -> dict[str, Recipe]:
+        # A tenth every 8,000 steps, which is 12.2 epochs of an MPIIFaceGaze fold.
+        paper = Recipe(100, 64, 1e-3, loss="l2").stepped(0, 12.2, 12.2, 0.1)
+        return {"paper": paper, "strong": paper.strengthened()}
+
     def build(self, size_px: int) -> "DilatedNet":
         check_size(size_px)
         return DilatedNet(self)
@@ -42,7 +46,7 @@ class DilatedNet(GazeModel):
 
     def __init__(self, config: DilatedNetConfig) -> None:
         super().__init__()
-        self.needs_eye_centers = not config.fixed_eyes
+        self.inputs = () if config.fixed_eyes else ("eye_centers_px",)
         self.register_buffer("fixed_eyes", config.eye_centers, persistent=False)
         self.pixels = Pixels(standardize=False)
         self.eye = nn.Sequential(
@@ -72,17 +76,15 @@ class DilatedNet(GazeModel):
         self.fuse = _dense(32 + 2 * 256, 256)
         self.out = OutputLinear(256, 2)
         init_convolutions(self)
-        # With PyTorch's default, dropout alone would scatter the first answers by 30 degrees.
+        # With PyTorch's default, dropout alone would scatter the first predictions by 30 degrees.
         nn.init.normal_(self.out.weight, std=1e-3)
 
     def estimate(self, faces: Faces) -> GazeEstimate:
-        count, side_px, centers_px = *faces.images.shape[:2], faces.eye_centers_px
-        if not self.needs_eye_centers:
-            centers_px = (self.fixed_eyes * side_px - 0.5).expand(count, 2, 2)
-        if centers_px is None:
-            raise GazekitError(
-                "dilated-net cuts out the eyes, and these faces have no eye centres. "
-                "Use a dataset that has them, or another model."
+        if self.inputs:
+            centers_px = faces.eye_centers_px
+        else:
+            centers_px = (self.fixed_eyes * faces.images.shape[1] - 0.5).expand(
+                faces.images.shape[0], 2, 2
             )
         x = self.pixels(faces.images)
         eyes = self.eye(crop_eyes(x, centers_px, _EYE_SIZE_PX, _EYE_FRACTION)).reshape(-1, 2 * 256)

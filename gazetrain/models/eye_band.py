@@ -4,16 +4,17 @@ The half on the image's right is mirrored, so one network learns from both eyes.
 learn from, that generalizes far better than seeing the whole face, or even the whole band.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from .base import Faces, GazeEstimate, GazeModel, check_options, check_size
+from ..config import REAL_FACES, Recipe
+from .base import Faces, GazeEstimate, GazeModel, Pretrained, check_options, check_size
 from .eyes import EyeCropConfig, crop_eyes
 from .layers import OutputLinear, pixel_rows
-from .resnet import ResNet
+from .resnet import ResNet, imagenet
 
 _EYE_SIZE_PX = 48, 64
 _EYE_WIDTH = 0.65
@@ -25,11 +26,17 @@ _MIN_CONTRAST = 0.01
 class EyeBandConfig(EyeCropConfig):
     backbone: Literal["resnet18", "resnet50"] = "resnet18"
 
-    starts_from_imagenet = True
-
     def __post_init__(self) -> None:
         super().__post_init__()
         check_options(self)
+
+    @property
+    def pretrained(self) -> Pretrained:
+        return imagenet("trunk")
+
+    def recipes(self, family: str) -> dict[str, Recipe]:
+        schedule = Recipe(12, 16, 3e-4, weight_decay=0.01, loss="own", warmup=0.1, decay="cosine")
+        return {"strong": replace(schedule, augmentation=replace(REAL_FACES, roll_deg=10))}
 
     def build(self, size_px: int) -> "EyeBand":
         check_size(size_px)
@@ -51,10 +58,10 @@ class EyeBand(GazeModel):
     def estimate(self, faces: Faces) -> GazeEstimate:
         return GazeEstimate(*self._each_eye_rad(faces.images).mean(dim=1).unbind(dim=1))
 
-    def own_loss(self, faces: Faces, pitch_rad: Tensor, yaw_rad: Tensor) -> Tensor:
+    def own_loss(self, batch: Faces) -> Tensor:
         """L1 for each eye apart, so that neither can rely on the other."""
-        labels_rad = torch.stack([pitch_rad, yaw_rad], dim=1)[:, None]
-        return (self._each_eye_rad(faces.images) - labels_rad).abs().mean()
+        labels_rad = GazeEstimate.of(batch.gaze).angles_rad[:, None]
+        return (self._each_eye_rad(batch.images) - labels_rad).abs().mean()
 
     def _each_eye_rad(self, images: Tensor) -> Tensor:
         """Pitch and yaw (B, 2, 2), from the eye on the image's left and from the other."""

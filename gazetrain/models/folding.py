@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from .tracing import Trace, tensors_in, trial_faces
+from ..batch import Faces, trial_arrays
+from .base import Model
+from .tracing import Trace, tensors_in
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
@@ -26,7 +28,8 @@ def folded(module: AnyModule, size_px: int = 224) -> AnyModule:
     It is run on a trial face of that size. A batch norm is folded only if it is seen to be the
     sole user of a layer's output, and the copy stays plain unless folding kept its outputs.
     """
-    if any(isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d) for part in module.modules()):
+    has_norms = any(isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d) for part in module.modules())
+    if has_norms and getattr(module, "foldable", True):
         with suppress(Exception):  # A user's model may refuse the trial in any way.
             device = tensors_in(module.state_dict())[0].device
             candidate = _inference_copy(module).cpu()  # A GPU may round by more than the limit.
@@ -43,10 +46,14 @@ def _inference_copy(module: AnyModule) -> AnyModule:
 
 @torch.no_grad()
 def _fold_and_check(module: nn.Module, size_px: int) -> None:
-    faces = trial_faces(1, size_px)[: 1 + getattr(module, "needs_eye_centers", False)]
-    inputs = list(map(torch.from_numpy, faces))
+    arrays = trial_arrays(1, size_px, getattr(module, "inputs", ()))
+    faces = Faces(**{name: torch.from_numpy(array) for name, array in arrays.items()})
+
+    def run() -> object:
+        return module.outputs(faces) if isinstance(module, Model) else module(faces.images)
+
     with Trace() as trace:
-        expected = module(*inputs)
+        expected = run()
     pairs = _foldable_pairs(module, trace, tensors_in(expected))
     for norm, layer in pairs.items():
         weight, bias = layer.weight, layer.bias
@@ -55,7 +62,7 @@ def _fold_and_check(module: nn.Module, size_px: int) -> None:
     for name, part in list(module.named_modules(remove_duplicate=False)):
         if part in pairs:
             module.set_submodule(name, nn.Identity().eval())
-    for actual, plain in zip(tensors_in(module(*inputs)), tensors_in(expected), strict=True):
+    for actual, plain in zip(tensors_in(run()), tensors_in(expected), strict=True):
         limit = MAX_RELATIVE_DIFFERENCE * float(plain.abs().max())
         if not (actual.shape == plain.shape and (actual - plain).abs().max() <= limit):
             raise ValueError("folding changed the outputs")

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from gazedata.camera import STRIDE_PX
 from gazedata.common.errors import UsageError
 
-from .base import STRIDE_PX, Faces, GazeEstimate, GazeModel, ModelConfig, check_options, check_size
+from .base import Faces, GazeEstimate, GazeModel, ModelConfig, Recipe, check_options, check_size
 from .layers import OutputLinear, Pixels, pixel_rows
 from .resnet import ResNet
 
@@ -16,7 +17,17 @@ _PATCH_PX = 16
 
 
 @dataclass(frozen=True)
-class _TransformerConfig(ModelConfig):
+class _GazeTRConfig(ModelConfig):
+    def recipes(self, family: str) -> dict[str, Recipe]:
+        paper = {
+            "gaze360": Recipe(80, 256, 5e-4, betas=(0.9, 0.999)).stepped(5, 65, 60, 0.5),
+            "eth-xgaze": Recipe(50, 512, 5e-4, betas=(0.9, 0.999)).stepped(3, 13, 10, 0.5),
+        }.get(family, Recipe(80, 512, 5e-4).stepped(warmup=5, start=65, every=60, factor=0.5))
+        return {"paper": paper, "strong": paper.strengthened()}
+
+
+@dataclass(frozen=True)
+class _TransformerConfig(_GazeTRConfig):
     layers: int
     heads: int
     width: int
@@ -60,7 +71,7 @@ class GazeTRPureConfig(_TransformerConfig):
 
 
 @dataclass(frozen=True)
-class GazeTRConvConfig(ModelConfig):
+class GazeTRConvConfig(_GazeTRConfig):
     """The hybrid, with `layers` hidden layers of `mlp_width` in place of its transformer."""
 
     layers: int = 2

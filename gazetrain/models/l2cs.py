@@ -4,15 +4,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-import torch
 from torch import Tensor
 
+from gazedata.camera import STRIDE_PX
 from gazedata.common.errors import UsageError
 from gazedata.shards.index import Shards
 
-from .base import STRIDE_PX, Faces, GazeEstimate, GazeModel, ModelConfig, check_options, check_size
-from .binned import BinnedAngles
-from .resnet import Trunk, TrunkName
+from .base import (
+    Faces,
+    GazeEstimate,
+    GazeModel,
+    ModelConfig,
+    Pretrained,
+    Recipe,
+    check_options,
+    check_size,
+)
+from .layers import BinnedAngles
+from .resnet import Trunk, TrunkName, imagenet
 
 
 @dataclass(frozen=True)
@@ -33,7 +42,13 @@ class L2CSConfig(ModelConfig):
                 "0 and at most 360. Change bins or bin_width_deg."
             )
 
-    starts_from_imagenet = True
+    @property
+    def pretrained(self) -> Pretrained:
+        return imagenet("trunk")
+
+    def recipes(self, family: str) -> dict[str, Recipe]:
+        paper = Recipe(50, 16, 1e-5, betas=(0.9, 0.999), loss="own")
+        return {"paper": paper, "strong": paper.strengthened()}
 
     def for_shards(self, datasets: Sequence[Shards]) -> Self:
         is_mpii = datasets[0].manifest.dataset.family == "mpiigaze"
@@ -56,5 +71,7 @@ class L2CS(GazeModel):
         yaw_rad, pitch_rad = self.out(self.trunk(faces.images)).unbind(dim=1)
         return GazeEstimate(pitch_rad, yaw_rad)
 
-    def own_loss(self, faces: Faces, pitch_rad: Tensor, yaw_rad: Tensor) -> Tensor:
-        return self.out.loss(self.trunk(faces.images), torch.stack([yaw_rad, pitch_rad], dim=1))
+    def own_loss(self, batch: Faces) -> Tensor:
+        return self.out.loss(
+            self.trunk(batch.images), GazeEstimate.of(batch.gaze).angles_rad.flip(1)
+        )

@@ -1,6 +1,6 @@
-"""Mobile-Former (Chen et al., 2022): a light CNN and a few tokens, bridged in every block."""
+"""The sizes of Mobile-Former (Chen et al., 2022), named by the original's multiply-adds."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +8,47 @@ from torch import Tensor, nn
 from .dynamic_relu import DynamicReLU
 from .former import Former, FormerToMobile, MobileToFormer
 from .layers import PConv, Pixels, conv_norm, init_convolutions, pixel_rows
-from .layouts import Layout
+
+LayoutName = Literal["52M", "96M", "151M", "214M", "294M", "508M"]
+
+
+class Layout(NamedTuple):
+    tokens: int
+    token_width: int
+    stem_channels: int
+    blocks: tuple[tuple[int, int, int], ...]
+    """Each block's expansion of its input, output channels and stride. The first has no tokens."""
+
+
+# fmt: off
+LAYOUTS: dict[LayoutName, Layout] = {
+    "52M": Layout(3, 128, 8, (
+        (3, 12, 2), (3, 12, 1), (6, 24, 2), (3, 24, 1),
+        (6, 48, 2), (4, 48, 1), (6, 64, 1), (6, 96, 2), (6, 96, 1),
+    )),
+    "96M": Layout(4, 128, 12, (
+        (2, 12, 1), (6, 16, 2), (6, 32, 2), (3, 32, 1),
+        (6, 64, 2), (4, 64, 1), (6, 88, 1), (6, 128, 2), (6, 128, 1),
+    )),
+    "151M": Layout(6, 192, 12, (
+        (2, 12, 1), (6, 16, 2), (3, 16, 1), (6, 32, 2), (3, 32, 1),
+        (6, 64, 2), (4, 64, 1), (6, 88, 1), (6, 88, 1), (6, 128, 2), (6, 128, 1), (6, 128, 1),
+    )),
+    "214M": Layout(6, 192, 12, (
+        (2, 12, 1), (6, 20, 2), (3, 20, 1), (6, 40, 2), (4, 40, 1),
+        (6, 80, 2), (4, 80, 1), (6, 112, 1), (6, 112, 1), (6, 160, 2), (6, 160, 1), (6, 160, 1),
+    )),
+    "294M": Layout(6, 192, 16, (
+        (2, 16, 1), (6, 24, 2), (4, 24, 1), (6, 48, 2), (4, 48, 1),
+        (6, 96, 2), (4, 96, 1), (6, 128, 1), (6, 128, 1), (6, 192, 2), (6, 192, 1), (6, 192, 1),
+    )),
+    "508M": Layout(6, 192, 24, (
+        (2, 24, 1), (6, 40, 2), (3, 40, 1), (6, 72, 2), (3, 72, 1),
+        (6, 128, 2), (4, 128, 1), (6, 176, 1), (6, 176, 1), (6, 240, 2), (6, 240, 1), (6, 240, 1),
+    )),
+}
+# fmt: on
+
 
 PConvMode = Literal["stride1", "blocks", "none"]
 """Which depthwise convolutions become partial: all of stride 1, or those that keep their width."""

@@ -1,15 +1,14 @@
 """The three-branch model (Lyu and Wang, 2024): a CNN, tokens and a head-pose trunk, fused."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
 from .base import Faces, GazeEstimate, GazeModel, ModelConfig, check_options, check_size
 from .layers import OutputLinear
-from .layouts import LAYOUTS, LayoutName
-from .mobile_former import MobileFormer, PConvMode, init_linears
+from .mobile_former import LAYOUTS, LayoutName, MobileFormer, PConvMode, init_linears
 from .resnet import Trunk
 
 _FUSED_WIDTH = 128
@@ -31,6 +30,14 @@ class ThreeBranchConfig(ModelConfig):
 
     def __post_init__(self) -> None:
         check_options(self, fuse_hidden=0)
+
+    @property
+    def head_branch(self) -> str | None:
+        return None if self.head_trunk == "none" else self.head_trunk
+
+    def with_head_branch(self, trunk: Any) -> Self:
+        finetune_head = self.finetune_head and trunk is not None
+        return replace(self, head_trunk=trunk or "none", finetune_head=finetune_head)
 
     def build(self, size_px: int) -> "ThreeBranch":
         check_size(size_px)
@@ -60,6 +67,10 @@ class ThreeBranch(GazeModel):
         init_linears(self.out)
 
     @property
+    def head_branch(self) -> Trunk | None:
+        return self.trunk
+
+    @property
     def frozen_trunk(self) -> Trunk | None:
         return None if self.config.finetune_head else self.trunk
 
@@ -72,9 +83,9 @@ class ThreeBranch(GazeModel):
         return GazeEstimate(pitch_rad, yaw_rad)
 
     def _head_features(self, trunk: Trunk, faces: Faces) -> Tensor:
-        if self.config.finetune_head or faces.head_features is None:
+        if self.config.finetune_head or "trunk_features" not in vars(faces):
             return trunk(faces.images)
-        return faces.head_features.to(self.out.weight.dtype)
+        return faces.trunk_features[:, 0].to(self.out.weight.dtype)
 
 
 def _fusion(inputs: int, hidden: int) -> nn.Sequential:

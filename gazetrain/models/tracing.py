@@ -4,8 +4,6 @@ import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import cv2
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, resolve_name
@@ -13,16 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gazedata.common.serialization import digest
 
-from ..runs.weights import checksum
-
-
-def trial_faces(count: int, size_px: int) -> tuple[np.ndarray, np.ndarray]:
-    """Images and eye centres. Smooth noise excites a network more like faces than white noise."""
-    rng = np.random.default_rng(count)
-    blotches = rng.integers(256, size=(count, 12, 12, 3), dtype=np.uint8)
-    images = np.stack([cv2.resize(small, (size_px, size_px)) for small in blotches])
-    eyes = rng.normal([[0.27, 0.34], [0.73, 0.34]], 0.02, (count, 2, 2))
-    return images, (eyes * size_px).astype(np.float32)
+from .weights import checksum
 
 
 def tensors_in(value: object) -> list[Tensor]:

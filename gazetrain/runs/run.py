@@ -8,21 +8,19 @@ from pathlib import Path
 from typing import Any, Literal
 
 from gazedata.camera import Framing
-from gazedata.common.errors import GazekitError
+from gazedata.common.errors import GazekitError, UsageError
 from gazedata.common.files import atomic_path, write_atomically
 from gazedata.common.serialization import dump_json, load_json, parse
 
-from ..models import MODELS
+from ..config import Recipe
+from ..models import HEAD_POSE_MODEL, find_model
 from ..models.base import Model, ModelConfig
-from ..models.head_pose import HeadPoseConfig
-from ..training.recipes import Recipe
+from ..models.weights import Weights, load_tensors, save_tensors
 from .lineage import Lineage
-from .weights import Weights, load_tensors, save_tensors
 
 FORMAT_VERSION = 1
 RECORD_NAME, WEIGHTS_NAME = "run.json", "model.safetensors"
 CHECKPOINT_NAME, METRICS_NAME = "checkpoint.safetensors", "metrics.jsonl"
-HEAD_POSE_MODEL = "head-pose"
 CLEAR_GAIN = 0.95
 """Another constant than the mean can be a few percent better, and has learned nothing either."""
 _RESTORE = "Restore it from a copy, or train again into a new folder."
@@ -62,8 +60,8 @@ class Settings:
     @property
     def config(self) -> ModelConfig:
         try:
-            return parse(type(default_config(self.model)), self.model_options)
-        except (KeyError, ValueError):
+            return parse(type(find_model(self.model)), self.model_options)
+        except (UsageError, ValueError):
             raise GazekitError(
                 f"This gazekit cannot build that {self.model}. Upgrade it."
             ) from None
@@ -123,6 +121,11 @@ class Epoch:
     validation_error_deg: float | None
     training_s: float
 
+    def __str__(self) -> str:
+        error_deg = self.validation_error_deg
+        validation = "" if error_deg is None else f", validation error {error_deg:.2f} deg"
+        return f"loss {self.loss:.4f}{validation}"
+
 
 @dataclass(frozen=True)
 class Run:
@@ -142,6 +145,11 @@ class Run:
         if self.record.result is None:
             raise GazekitError(f"{self.folder} is unfinished. Run its training command again.")
         return self.record.result
+
+    @property
+    def has_average_eyes(self) -> bool:
+        """Version 0.1.0 trained on average eye centres where a face had none."""
+        return self.record.versions.get("gazekit") == "0.1.0"
 
     def weights(self) -> Weights:
         return load_tensors(self.folder / WEIGHTS_NAME, _RESTORE, self.result.weights_checksum)[0]
@@ -209,7 +217,3 @@ def begun_run(folder: Path) -> Run | None:
     """The run that `folder` holds, unless it stopped before there was anything to lose."""
     run = open_run(folder) if (folder / RECORD_NAME).exists() else None
     return run if run and (run.record.result or (folder / CHECKPOINT_NAME).exists()) else None
-
-
-def default_config(model: str) -> ModelConfig:
-    return HeadPoseConfig() if model == HEAD_POSE_MODEL else MODELS[model]

@@ -1,6 +1,9 @@
-"""Setting up a run and seeing it through. Runs of one `Trainer` share its decoded images."""
+"""The one training loop, for every model and task. All that is random follows the seed and step."""
 
 import hashlib
+import math
+import signal
+import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
@@ -8,24 +11,30 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
-from gazedata.common.errors import GazekitError, shortlist
+from gazedata.common.errors import GazekitError, UsageError, shortlist
 from gazedata.common.files import lock_output_dir
-from gazedata.common.serialization import differences, digest, require_same
-from gazedata.progress import note
+from gazedata.common.serialization import digest, require_same
+from gazedata.common.signals import deferred_interrupts
+from gazedata.progress import note, progress
 from gazedata.shards.index import Shards, fetch_shards
 
-from ..data.corpus import Corpus, Positions
-from ..data.features import HeadFeatures
-from ..data.reader import Reader
+from ..batch import FIELDS, Faces
+from ..config import Recipe, TrainConfig
+from ..data.augment import augment, draw_changes
+from ..data.dataset import GazeDataset, Indices
+from ..data.feature_cache import FeatureCache
+from ..data.loader import BatchLoader, epoch_batches
 from ..data.splits import Split
-from ..hardware import choose_hardware, explaining_memory
+from ..distributed import Ranks
+from ..evaluation.evaluate import predict_samples
+from ..hardware import choose_hardware, handle_out_of_memory
 from ..models.base import Model
-from ..ranks import Ranks
 from ..runs.run import (
     CHECKPOINT_NAME,
     RECORD_NAME,
-    WEIGHTS_NAME,
+    Epoch,
     Run,
     Settings,
     begun_run,
@@ -33,174 +42,280 @@ from ..runs.run import (
     open_run,
 )
 from ..tasks import TASKS
-from .ledger import Ledger
-from .loop import Loop
-from .options import Choices
-from .recipes import Recipe
-from .start import HEAD_COPY_NAME, Start, identity, location
-from .step import Learner
+from .checkpoint import Checkpointer, Learner
+from .model_init import ModelInit
+from .objective import Objective
 
-HOST_MEMORY_GIB, GPU_MEMORY_SHARE = 2.0, 0.4
-"""The default budget for decoded images."""
-COMPILE_FROM_FACES = {"cuda": 500_000, "cpu": 500_000}
+COMPILE_FROM_FACES = 500_000
 """Shorter work does not repay the minutes that compiling takes."""
+READ_LOSS_EVERY_S = 1.0
+"""Reading a loss makes the host wait for the device."""
+MAX_CHECKED_SAMPLES = 128
+
+
+def train_step(
+    learner: Learner,
+    objective: nn.Module,
+    batch: Faces,
+    weight: float,
+    recipe: Recipe,
+    step: int,
+    steps: int,
+) -> Tensor:
+    """One optimizer step on this rank's part of a batch. Returns its loss, times `weight`."""
+    learner.optimizer.zero_grad()
+    loss = objective(batch) * weight
+    loss.backward()  # With several ranks, this also averages their gradients.
+    for group in learner.optimizer.param_groups:
+        group["lr"] = group["scale"] * recipe.lr_at(step, steps)
+    learner.optimizer.step()
+    if recipe.average:
+        learner.update_ema(1 / max(min(step + 1, recipe.average * steps), 1))
+    return loss.detach()
 
 
 class Trainer:
+    """Trains runs of one model and recipe. They share its decoded images and cached features."""
+
     def __init__(
         self,
-        parts: Sequence[Shards],
-        start: Start,
+        datasets: Sequence[Shards],
+        init: ModelInit,
         recipe_name: str,
         recipe: Recipe,
-        choices: Choices,
+        config: TrainConfig,
         ranks: Ranks,
         planned_runs: int = 1,
     ) -> None:
-        self.start, self._recipe_name, self._recipe = start, recipe_name, recipe
-        runtime, self._overrides = choices.runtime, choices.overrides
-        self._runtime, self._planned_runs = runtime, planned_runs
-        self._hardware = choose_hardware(runtime.device, runtime.precision, ranks)
-        self._corpus = Corpus(parts, parts[0].manifest.settings.framing)
-        self._reader: Reader | None = None
-        self._features: HeadFeatures | None = None
-
-    def settings(self, split: Split, seed: int) -> Settings:
-        chosen = [self._corpus.positions(masks) for masks in (split.training, split.validation)]
-        samples = [part.fingerprint for part in self._corpus.parts]
-        samples += [hashlib.sha256(positions.tobytes()).hexdigest() for positions in chosen]
-        tested = split.test_subjects
-        return Settings(
-            model=self.start.model,
-            model_options=asdict(self.start.config),
-            preset=self._corpus.parts[0].manifest.settings.preset,
-            framing=self._corpus.framing,
-            recipe_name=self._recipe_name,
-            recipe=self._recipe,
-            seed=seed,
-            head=identity(self.start.head),
-            init=identity(self.start.init),
-            test_subject=tested[0] if len(tested) == 1 else tested or None,
-            training_samples=len(chosen[0]),
-            validation_samples=len(chosen[1]),
-            samples_checksum=digest(samples)[:16],
-        )
+        self.init, self.recipe_name, self.recipe, self.config = init, recipe_name, recipe, config
+        self.task, self.ranks, self._planned_runs = TASKS[init.config.task], ranks, planned_runs
+        self.hardware = choose_hardware(config.runtime.device, config.runtime.precision, ranks)
+        self.dataset = GazeDataset(datasets, datasets[0].manifest.settings.framing)
+        self._loader: BatchLoader | None = None
 
     def fit(self, folder: Path, split: Split, seed: int, keep_head: bool = False) -> Run:
         """Train a run into `folder`, resume it there, or return it if it is finished.
 
         With `keep_head`, the folder holds a copy of the head-pose run for as long as it needs one.
         """
-        settings, ranks = self.settings(split, seed), self._hardware.ranks
+        settings, ranks = self.settings(split, seed), self.ranks
         with (
-            lock_output_dir(folder, RECORD_NAME) if ranks.is_first else nullcontext(),
-            explaining_memory("Lower --batch-size, or memory_gib in --config."),
-            ranks.explaining_losses(),
+            lock_output_dir(folder, RECORD_NAME) if ranks.is_main else nullcontext(),
+            handle_out_of_memory("Lower --batch-size, or memory_gib in --config."),
+            ranks.handle_dist_errors(),
         ):
             if run := begun_run(folder):
                 require_same(folder, run.settings, settings)
-            ranks.wait()
-            if run is not None and run.record.result is not None:
+            ranks.barrier()
+            if run and run.record.result:
                 note(f"{folder} is already finished.")
             else:
-                lineage = self.start.lineage + split.lineage()
-                run = run or new_run(folder, settings, self._origins(), lineage, self._overrides)
-                self._train(run, split, keep_head)
-            if ranks.is_first:
+                lineage = self.init.lineage + split.lineage()
+                run = run or new_run(
+                    folder, settings, self._origins(), lineage, self.config.overrides
+                )
+                model = self.init.build(settings.framing.size_px, seed)
+                self._begin(run, split, keep_head)
+                self._train(
+                    run, model, *map(self.dataset.indices, (split.training, split.validation))
+                )
+            if ranks.is_main:
                 (folder / CHECKPOINT_NAME).unlink(missing_ok=True)
-                (folder / HEAD_COPY_NAME / WEIGHTS_NAME).unlink(missing_ok=True)
-            ranks.wait()
+                self.init.discard_head_copy(folder)
+            ranks.barrier()
         return open_run(folder)
 
-    def _train(self, run: Run, split: Split, keep_head: bool) -> None:
-        settings, task, ranks = run.settings, TASKS[run.settings.task], self._hardware.ranks
-        model = self.start.build(settings.framing.size_px, settings.seed)
-        self._announce(settings, split)
-        fetch_shards(split.parts, list(map(np.logical_or, split.training, split.validation)))
-        if ranks.is_first:
-            run.save()
-            if keep_head:
-                self.start.keep_head(run.folder)
-        ranks.wait()
-        if not (run.folder / RECORD_NAME).exists():
-            raise GazekitError(f"Rank {ranks.rank} cannot see {run.folder}. Use shared storage.")
-
-        training, validation = map(self._corpus.positions, (split.training, split.validation))
-        needed = np.concatenate([training, validation])
-        if model.needs_eye_centers:
-            self._corpus.require_eye_centers(needed)
-        reader = self._prepare_reader(model, task.label, needed)
-        learner = Learner(model, task, self._recipe, self._hardware)
-        loop = Loop(
-            learner,
-            Ledger(run.folder, learner, writes=ranks.is_first),
-            task,
-            self._recipe,
-            settings.seed,
-            reader,
-            training,
-            validation,
-            ranks,
-            self._runtime.checkpoint_every_s,
+    def _train(self, run: Run, model: Model, training: Indices, validation: Indices) -> None:
+        recipe, ranks, seed = self.recipe, self.ranks, run.settings.seed
+        epoch_steps = self._epoch_steps(training)
+        steps = epoch_steps * recipe.epochs
+        loader = self._prepare_loader(run, model, np.concatenate([training, validation]))
+        learner = Learner(self.hardware.place(model), recipe)
+        objective = Objective(model, recipe.loss, self.hardware)
+        replicated = (
+            nn.parallel.DistributedDataParallel(objective) if ranks.world_size > 1 else objective
         )
-        if self._should_compile(len(training) * self._recipe.epochs * self._planned_runs):
-            loop.compile(self._runtime.cuda_graphs)
-        loop.complete(run)
 
-    def _prepare_reader(self, model: Model, label: str, needed: Positions) -> Reader:
-        if self._reader is None:
-            augmentation = self._recipe.augmentation
-            # A roll changes the head's pose, so its features could not come from a fixed view.
-            if model.frozen_trunk is not None and not augmentation.roll_deg:
-                self._features = HeadFeatures(
-                    model.frozen_trunk, self._corpus, self._hardware, augmentation.mirror
+        # Resume: the checkpoint restores the weights, the optimizer, the EMA and the step.
+        checkpointer = Checkpointer(run.folder / CHECKPOINT_NAME, learner, writes=ranks.is_main)
+        state = checkpointer.state
+        if state.step:
+            note(f"Resuming at step {state.step:,} of {steps:,}")
+        self._compile_if_it_pays(objective, loader, training, seed)
+
+        # A signal is only noted here. The loop acts on it between steps, after saving.
+        with deferred_interrupts() as interrupts:
+            for epoch in range(len(state.history), recipe.epochs):
+                batches = epoch_batches(training, recipe.batch_size, seed, epoch)
+                batches = batches[state.step - epoch * epoch_steps :]  # Those not done yet.
+                local_batches = loader.read(batch[ranks.part(len(batch))] for batch in batches)
+                done = len(training) * (epoch + 1) - sum(map(len, batches))
+                losses, read_s, status = [], time.monotonic(), ""
+                model.train()
+                title = f"Epoch {epoch + 1}/{recipe.epochs}"
+                with progress(title, len(training) * recipe.epochs, "faces", done) as meter:
+                    for count, batch in zip(map(len, batches), local_batches, strict=True):
+                        random = np.random.default_rng([seed, epoch, state.step, 1])
+                        torch.manual_seed(random.integers(2**62) + ranks.rank)  # For dropout.
+                        draws = draw_changes(random, count)[ranks.part(count)]
+                        batch = augment(batch, recipe.augmentation, draws)
+                        weight = len(batch) / count * ranks.world_size  # Parts may be unequal.
+                        losses.append(
+                            train_step(
+                                learner, replicated, batch, weight, recipe, state.step, steps
+                            )
+                        )
+                        state.step += 1
+
+                        # The ranks' clocks and signals differ, so they vote on what to do.
+                        is_due = not status or time.monotonic() - read_s >= READ_LOSS_EVERY_S
+                        is_unsaved = (
+                            checkpointer.unsaved_s >= self.config.runtime.checkpoint_every_s
+                        )
+                        read, save, stop = ranks.sum([is_due, is_unsaved, len(interrupts)])
+                        if read or save or stop or state.step % epoch_steps == 0:
+                            status = f"loss {self._record_losses(losses, checkpointer):.4f}"
+                            state.epoch_s += time.monotonic() - read_s
+                            losses, read_s = [], time.monotonic()
+                        if save or stop:
+                            checkpointer.save()
+                        if stop:
+                            interrupts.append(signal.SIGTERM)  # In case only another rank got one.
+                            return
+                        meter.advance(count, status)
+
+                error_deg = baseline_deg = None
+                if len(validation):
+                    error_deg, baseline_deg = self._score(learner, checkpointer, validation)
+                loss, lr = state.epoch_loss_sum / epoch_steps, recipe.lr_at(state.step - 1, steps)
+                ended = Epoch(epoch + 1, state.step, loss, lr, error_deg, round(state.epoch_s, 3))
+                checkpointer.add_epoch(ended, is_last=epoch + 1 == recipe.epochs)
+                note(
+                    f"{title}: {ended}, {len(training) / max(ended.training_s, 1e-3):,.0f} faces/s"
                 )
-            self._reader = Reader(
-                self._corpus,
-                label,
-                self._hardware.device,
-                head_features=self._features,
-                threads=self._runtime.threads,
-                memory_bytes=self._memory_bytes(),
-                max_scan_batch=self._recipe.batch_size // self._hardware.ranks.size,
-            )
-        if self._features:
-            self._features.prepare(needed)
-        return self._reader
 
-    def _memory_bytes(self) -> int:
-        device, gib = self._hardware.device, self._runtime.memory_gib
-        if gib is None and device.type == "cuda":
-            return int(GPU_MEMORY_SHARE * torch.cuda.mem_get_info(device)[0])
-        return int((HOST_MEMORY_GIB if gib is None else gib) * 2**30)
+            # Keep the best epoch on the validation set or, without one, the last.
+            learner.ema_model.load_state_dict(checkpointer.best_weights, strict=False)
+            best, training_deg = state.best_epoch, None
+            if not len(validation):  # A model that fails on its training data need not be tested.
+                sample = training[:: math.ceil(len(training) / MAX_CHECKED_SAMPLES)]
+                training_deg, baseline_deg = self._score(learner, checkpointer, sample)
+            if ranks.is_main:
+                errors_deg = best.validation_error_deg, training_deg, baseline_deg
+                run.finish(learner.ema_model.state_dict(), best.epoch, *errors_deg)
 
-    def _should_compile(self, faces: int) -> bool:
-        if self._runtime.compile != "auto":
-            return self._runtime.compile
-        return faces >= COMPILE_FROM_FACES.get(self._hardware.device.type, float("inf"))
+    def _record_losses(self, losses: list[Tensor], checkpointer: Checkpointer) -> float:
+        """Add these steps' losses to the epoch's, if they are finite, and return their mean."""
+        means = self.ranks.sum(torch.stack(losses).tolist()) / self.ranks.world_size
+        for loss in means.tolist():  # One by one, so that the sum does not depend on the clock.
+            checkpointer.state.epoch_loss_sum += checkpointer.require_finite("loss", loss)
+        return float(means.mean())
+
+    def _score(
+        self, learner: Learner, checkpointer: Checkpointer, indices: Indices
+    ) -> tuple[float, float]:
+        """The EMA model's error on these samples, and the mean baseline's."""
+        assert self._loader is not None
+        self.ranks.broadcast_buffers(learner.ema_model)
+        outputs, labels = predict_samples(
+            learner.ema_model.eval(), self.task, self._loader, indices, self.ranks
+        )
+        error_deg = float(self.task.error_deg(outputs[self.task.label], labels).mean())
+        baseline_deg = float(self.task.baseline_error_deg(labels).mean())
+        return checkpointer.require_finite("predictions", error_deg), baseline_deg
+
+    def settings(self, split: Split, seed: int) -> Settings:
+        """All that decides a run's weights. A run resumes only with the same."""
+        chosen = [self.dataset.indices(masks) for masks in (split.training, split.validation)]
+        samples = [shards.fingerprint for shards in self.dataset.datasets]
+        samples += [hashlib.sha256(indices.tobytes()).hexdigest() for indices in chosen]
+        tested = split.test_subjects
+        return Settings(
+            model=self.init.model,
+            model_options=asdict(self.init.config),
+            preset=self.dataset.datasets[0].manifest.settings.preset,
+            framing=self.dataset.framing,
+            recipe_name=self.recipe_name,
+            recipe=self.recipe,
+            seed=seed,
+            head=self.init.head.name,
+            init=self.init.weights.name,
+            test_subject=tested[0] if len(tested) == 1 else tested or None,
+            training_samples=len(chosen[0]),
+            validation_samples=len(chosen[1]),
+            samples_checksum=digest(samples)[:16],
+        )
 
     def _origins(self) -> dict[str, str]:
+        shards = ", ".join(str(shards.folder) for shards in self.dataset.datasets)
         return {
-            "shards": ", ".join(str(part.folder) for part in self._corpus.parts),
-            "head": location(self.start.head),
-            "init": location(self.start.init),
+            "shards": shards,
+            "head": self.init.head.location,
+            "init": self.init.weights.location,
         }
 
-    def _announce(self, settings: Settings, split: Split) -> None:
-        used = (part for part, mask in zip(split.parts, split.training, strict=True) if mask.any())
-        datasets = shortlist(dict.fromkeys(str(part.manifest.dataset) for part in used))
-        note(
-            f"Training {settings.model} on {settings.training_samples:,} faces of {datasets}, "
-            f"{split.protocol}"
+    def _begin(self, run: Run, split: Split, keep_head: bool) -> None:
+        """Say what will be trained, fetch its data, and write its record."""
+        pairs = zip(split.datasets, split.training, strict=True)
+        used = dict.fromkeys(str(shards.manifest.dataset) for shards, mask in pairs if mask.any())
+        samples = f"{split.training_samples:,} faces of {shortlist(used)}"
+        note(f"Training {self.init.model} on {samples}, {split.protocol}")
+        recipe = f"Recipe {self.recipe_name}, with {self.recipe}, on {self.hardware}"
+        for line in (*self.init.describe(self.dataset.framing), recipe, *self.dataset.mismatches()):
+            note(line)
+        fetch_shards(split.datasets, list(map(np.logical_or, split.training, split.validation)))
+        if self.ranks.is_main:
+            run.save()
+            if keep_head:
+                self.init.copy_head(run.folder)
+        self.ranks.barrier()
+        if not (run.folder / RECORD_NAME).exists():
+            raise GazekitError(
+                f"Rank {self.ranks.rank} cannot see {run.folder}. Use shared storage."
+            )
+
+    def _epoch_steps(self, training: Indices) -> int:
+        batches = epoch_batches(training, self.recipe.batch_size, seed=0, epoch=0)
+        if len(batches[-1]) < 2 * self.ranks.world_size:
+            raise UsageError(
+                f"A batch of {len(batches[-1])} gives some of the {self.ranks.world_size} ranks "
+                "fewer than 2 faces. Raise --batch-size, which counts all ranks, or use fewer."
+            )
+        return len(batches)
+
+    def _prepare_loader(self, run: Run, model: Model, indices: Indices) -> BatchLoader:
+        if self._loader is None:
+            augmentation, runtime, features = self.recipe.augmentation, self.config.runtime, None
+            self.dataset.average_eyes = run.has_average_eyes
+            # A roll changes the head's pose, so its features could not come from a fixed view.
+            if model.frozen_trunk is not None and not augmentation.roll_deg:
+                features = FeatureCache(
+                    model.frozen_trunk, self.dataset, self.hardware, augmentation.mirror
+                )
+            self._loader = BatchLoader(
+                self.dataset,
+                self.hardware.device,
+                [self.task.label, *model.inputs],
+                optional_fields=list(FIELDS),
+                features=features,
+                threads=runtime.threads,
+                memory_bytes=self.hardware.image_memory_bytes(runtime.memory_gib),
+                max_scan_batch=self.recipe.batch_size // self.ranks.world_size,
+            )
+        self._loader.prepare(indices)
+        return self._loader
+
+    def _compile_if_it_pays(
+        self, objective: Objective, loader: BatchLoader, training: Indices, seed: int
+    ) -> None:
+        runtime, faces = (
+            self.config.runtime,
+            len(training) * self.recipe.epochs * self._planned_runs,
         )
-        origins = {"Head branch": self.start.head, "Starting weights": self.start.init}
-        for role, origin in origins.items():
-            if origin != "none":
-                note(f"{role}: {location(origin)}")
-            earlier = origin.settings.framing if isinstance(origin, Run) else settings.framing
-            template = "{name} {first} and now gets {second}"
-            if found := list(differences(earlier, settings.framing, template)):
-                note(f"  It was trained with {'; '.join(found)}.")
-        note(f"Recipe {self._recipe_name}, with {self._recipe}, on {self._hardware}")
-        for mismatch in self._corpus.mismatches():
-            note(mismatch)
+        pays = faces >= COMPILE_FROM_FACES and self.hardware.device.type != "mps"
+        if pays if runtime.compile == "auto" else runtime.compile:
+            first = epoch_batches(training, self.recipe.batch_size, seed, epoch=0)[0]
+            (batch,) = loader.read([first[self.ranks.part(len(first))]])
+            draws = draw_changes(np.random.default_rng(0), len(batch))
+            batch = augment(batch, self.recipe.augmentation, draws)
+            objective.train().compile_for(batch, runtime.cuda_graphs)

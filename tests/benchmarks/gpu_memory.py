@@ -14,8 +14,8 @@ if __name__ == "__main__":
     size_px = parser.parse_args().size
     print("| Model | Batch | Training in bfloat16 | Training in float32 | Validation |")
     print("|---|---:|---:|---:|---:|")
-    for name, (config, task, recipe) in recipes("paper").items():
-        bfloat16, _ = step_peaks_bytes(config, task, recipe, size_px)
-        float32, validation = step_peaks_bytes(config, task, recipe, size_px, bfloat16=False)
+    for name, (config, recipe) in recipes(0).items():
+        bfloat16, _ = step_peaks_bytes(config, recipe, size_px)
+        float32, validation = step_peaks_bytes(config, recipe, size_px, bfloat16=False)
         gib = " | ".join(f"{peak / 2**30:.1f}" for peak in (bfloat16, float32, validation))
         print(f"| {name} | {recipe.batch_size} | {gib} |", flush=True)

@@ -22,7 +22,7 @@ from gazedata.faces import find_faces, open_finder
 from gazedata.geometry import rotation_to_euler
 from gazedata.progress import console
 from gazedata.synthetic import plan
-from gazetrain.inference.network import open_network
+from gazetrain.inference.backends import load_backend
 from gazetrain.inference.predictor import Predictor
 from support.predictors import (
     Stub,
@@ -83,7 +83,7 @@ def speed(folder):
     compare("Everything but the network", clip, contenders)
     for model, trunk in (("three-branch-small", "resnet18"), ("three-branch", "resnet50")):
         run, file, _ = exported(folder, model, head_trunk=trunk)
-        onnx, eager = (Predictor(open_network(path, "cpu"), finder, OPTICS) for path in (file, run))
+        onnx, eager = (Predictor(load_backend(path, "cpu"), finder, OPTICS) for path in (file, run))
         contenders = {"ONNX": (onnx, 40), "eager torch": (eager, 20)}
         compare(f"{model} with a {trunk} head, 224 px, all steps", clip, contenders)
 
@@ -96,14 +96,14 @@ def memory(folder):
     """One long video through a small ONNX model. MPEG files can be joined end to end."""
     clip = write_video(folder / "long.mpg", moving_face(CLIP_FRAMES), "mpg2")
     clip.write_bytes(clip.read_bytes() * (LONG_FRAMES // CLIP_FRAMES))
-    network = open_network(exported(folder, "head-pose", 32, trunk="resnet18")[1])
+    network = load_backend(exported(folder, "head-pose", 32, trunk="resnet18")[1])
     sizes_mb = []
 
-    def watched(*faces):
+    def watched(*faces, **fields):
         sizes_mb.append(resident_mb())
-        return network(*faces)
+        return network(*faces, **fields)
 
-    watched.card = network.card
+    watched.metadata, watched.inputs = network.metadata, network.inputs
     predictor = Predictor(watched, open_finder(), OPTICS)
     tally = gazetrain.predict(predictor, [clip], out=folder / "long.csv")
     assert tally.faces == len(sizes_mb) == LONG_FRAMES, tally

@@ -18,8 +18,8 @@ import gazetrain
 from gazedata import open_shards
 from gazedata.common.workers import available_cores
 from gazedata.progress import console
-from gazetrain.data.corpus import Corpus
-from gazetrain.data.reader import Reader, epoch_batches
+from gazetrain.data.dataset import GazeDataset
+from gazetrain.data.loader import BatchLoader, epoch_batches
 from support.rendered import rendered_shards
 
 
@@ -54,8 +54,8 @@ class Bench:
             min(available_cores(), 8),
         )
         shards = open_shards(folder)
-        corpus = Corpus([shards], shards.manifest.settings.framing)
-        reader = Reader(corpus, "gaze", torch.device("cpu"), threads=workers)
+        corpus = GazeDataset([shards], shards.manifest.settings.framing)
+        reader = BatchLoader(corpus, torch.device("cpu"), ["gaze"], threads=workers)
         order = epoch_batches(np.arange(len(shards)), 64, self.seed, 0)
 
         def rate(batches):

@@ -36,7 +36,7 @@ class ThreeBranch(nn.Module):
         return self
 
     def forward(self, images):
-        return torch.stack(self.twin.estimate(Faces(images)), dim=1)
+        return self.twin.estimate(Faces(images)).angles_rad
 
 
 class HeadPose(nn.Module):

@@ -13,9 +13,8 @@ from gazedata import Framing, GazekitError, normalize_dataset, open_shards
 from gazedata.geometry import angle_between_deg, angles_to_gaze, mirror_gaze, unit
 from gazedata.sources.rig import read_optics
 from gazedata.synthetic import plan
-from gazetrain.evaluation.in_use import calibrated_score, calibration_trials, screen_score
-from gazetrain.inference.calibration import read_correction
-from gazetrain.inference.correction import Correction
+from gazetrain.evaluation.screen_metrics import calibrated_score, calibration_trials, screen_score
+from gazetrain.inference.calibration import Correction, read_correction
 from gazetrain.inference.predictor import Predictor
 from support.commands import run
 from support.predictors import Stub, labels_of, write_table
@@ -35,8 +34,8 @@ def test_nine_points_remove_a_rendered_persons_bias():
     for start in range(0, len(shots), 60):
         scenes = [shot.scene for shot in shots[start : start + 60]]
         kappa = Rotation.from_rotvec([*scenes[0].person.kappa_deg, 0], degrees=True).as_matrix()
-        answers = np.array([s.head_rotation @ kappa @ s.head_rotation.T @ s.gaze for s in scenes])
-        trials = calibration_trials(answers, np.array([s.gaze for s in scenes]), np.arange(60), 9)
+        predicted = np.array([s.head_rotation @ kappa @ s.head_rotation.T @ s.gaze for s in scenes])
+        trials = calibration_trials(predicted, np.array([s.gaze for s in scenes]), np.arange(60), 9)
         scored, _, _, bias_before_deg, bias_after_deg = np.mean(trials, axis=0)
         assert scored == 51 and bias_before_deg > 0.9
         assert bias_after_deg < 0.2 * bias_before_deg
@@ -44,12 +43,12 @@ def test_nine_points_remove_a_rendered_persons_bias():
 
 def test_one_point_gives_part_of_an_offset_and_nine_give_slopes_too():
     grid_deg = np.array([(p, y) for p in (-25, -10, 5) for y in (-25, 0, 25)], float)
-    answers, labels = gazes(0.8 * grid_deg + (3, -2)), gazes(grid_deg)
-    one = Correction.fit(answers[4:5], labels[4:5])
+    predicted, labels = gazes(0.8 * grid_deg + (3, -2)), gazes(grid_deg)
+    one = Correction.fit(predicted[4:5], labels[4:5])
     assert np.degrees(one.offset_rad) == pytest.approx(TRUST_IN_ONE * np.array([-5, 2]))
     assert not np.any(one.slopes)
-    assert angle_between_deg(one(answers), labels).mean() > 4
-    assert angle_between_deg(Correction.fit(answers, labels)(answers), labels).mean() < 0.6
+    assert angle_between_deg(one(predicted), labels).mean() > 4
+    assert angle_between_deg(Correction.fit(predicted, labels)(predicted), labels).mean() < 0.6
 
 
 def test_scatter_is_seldom_taken_for_a_slope():
@@ -67,10 +66,10 @@ def test_scatter_is_seldom_taken_for_a_slope():
 
 def test_points_and_their_twins_are_never_scored():
     """With two pictures, a fit to one gets better there and worse at the other."""
-    answers, labels = gazes([(0, 0)] * 4), gazes([(0, 5), (0, -5)] * 2)
-    trials = calibration_trials(answers, labels, np.array(["a", "b", "a", "b"]), 1)
+    predicted, labels = gazes([(0, 0)] * 4), gazes([(0, 5), (0, -5)] * 2)
+    trials = calibration_trials(predicted, labels, np.array(["a", "b", "a", "b"]), 1)
     assert np.array(trials)[:, :3] == pytest.approx(np.array([[2, 5, 5 + 5 * TRUST_IN_ONE]] * 20))
-    assert calibration_trials(answers, labels, np.array(["a", "b", "a", "b"]), 2) == []
+    assert calibration_trials(predicted, labels, np.array(["a", "b", "a", "b"]), 2) == []
 
 
 @pytest.fixture(scope="module")
@@ -87,31 +86,31 @@ def mirrored(people, tmp_path_factory):
 
 def aimed_beside_the_target(shards, framing):
     """Answers whose rays meet each screen 300 px right of the target and 400 px below it."""
-    answers, shots = [], {shot.source: shot for shot in SHOTS}
+    predicted, shots = [], {shot.source: shot for shot in SHOTS}
     for sample in shards:
         shot = shots[sample.source]
         center_mm = shot.scene.face_center_mm
         gaze = shot.screen.point_mm(np.add(shot.target_px, (300, 400))) - center_mm
         scale = 600 / np.linalg.norm(center_mm) if framing.gaze_labels == "2014" else 1
         side = -1 if sample.labels.mirrored else 1
-        answers.append(unit(sample.labels.camera_to_normalized @ gaze * [side, 1, scale]))
-    return np.array(answers)
+        predicted.append(unit(sample.labels.camera_to_normalized @ gaze * [side, 1, scale]))
+    return np.array(predicted)
 
 
 def test_the_error_on_the_screen_is_in_millimetres(people, mirrored):
     for shards in (open_shards(people), mirrored):
-        answers = aimed_beside_the_target(shards, shards.manifest.settings.framing)
-        answers[0] *= -1
-        score = screen_score(shards, np.arange(len(shards)), answers)
+        predicted = aimed_beside_the_target(shards, shards.manifest.settings.framing)
+        predicted[0] *= -1
+        score = screen_score(shards, np.arange(len(shards)), predicted)
         assert (score.samples, score.misses) == (len(shards) - 1, 1)
         assert score.mean_error_mm == pytest.approx(500 * 597.7 / 1920, abs=0.01)
 
 
 def test_a_mirror_image_has_the_mirrored_bias(mirrored):
     labels = np.array([sample.labels.gaze for sample in mirrored])
-    answers = Rotation.from_euler("y", 4, degrees=True).apply(labels)
-    answers[1::2] = mirror_gaze(answers[::2])
-    score = calibrated_score(mirrored, np.arange(len(labels)), answers, labels, 9)
+    predicted = Rotation.from_euler("y", 4, degrees=True).apply(labels)
+    predicted[1::2] = mirror_gaze(predicted[::2])
+    score = calibrated_score(mirrored, np.arange(len(labels)), predicted, labels, 9)
     assert score.subjects == 4 and score.bias_before_deg == pytest.approx(4, abs=0.01)
     assert score.error_after_deg < 0.1
 
@@ -133,18 +132,18 @@ def test_a_download_may_lack_its_screens(people, tmp_path):
     result = run("normalize", "mpiifacegaze", tmp_path / "raw", tmp_path / "out", "--size", 32)
     assert "p01/Calibration/screenSize.mat" in result.stderr and "p00" not in result.stderr
     shards = open_shards(tmp_path / "out")
-    answers = aimed_beside_the_target(shards, Framing())
-    assert screen_score(shards, np.arange(48), answers).samples == 24
+    predicted = aimed_beside_the_target(shards, Framing())
+    assert screen_score(shards, np.arange(48), predicted).samples == 24
 
 
 def test_calibrate_mends_a_biased_network_on_other_pictures(finder, people, tmp_path):
     stored, raw = open_shards(people), people.parent / "raw"
     bias = Rotation.from_rotvec([5, -6, 0], degrees=True)
-    answers = iter([bias.apply(stored[n].labels.gaze)[None] for n in range(12)])
+    predicted = iter([bias.apply(stored[n].labels.gaze)[None] for n in range(12)])
 
     class Biased(Stub):
         def __call__(self, images, eye_centers_px):
-            return next(answers)
+            return {"gaze": next(predicted)}
 
     rows = [labels_of(shot, raw, "screen_px") for shot in SHOTS[:9]]
     predictor = Predictor(Biased(), finder)
@@ -152,7 +151,7 @@ def test_calibrate_mends_a_biased_network_on_other_pictures(finder, people, tmp_
     assert found.points == 9 and found.error_after_deg < 1.5 < 6 < found.error_before_deg
 
     plain = read_optics(rows[0]["camera"])
-    correction = read_correction(tmp_path / "c", predictor.network.card)
+    correction = read_correction(tmp_path / "c", predictor.backend.metadata)
     for shot in SHOTS[9:12]:
         (face,) = replace(predictor, optics=plain, correction=correction)(raw / shot.source)
         assert angle_between_deg(face.gaze, shot.scene.gaze) < 2
@@ -168,7 +167,7 @@ def test_the_command_writes_a_file_for_that_model_alone(finder, gaze_run, people
     after, before = angle_between_deg(np.array([face["gaze"], plain["gaze"]]), SHOTS[0].scene.gaze)
     assert after / before == pytest.approx(1 - TRUST_IN_ONE, abs=0.03)
     with pytest.raises(GazekitError, match="another model"):
-        read_correction(out, Stub().card)
+        read_correction(out, Stub().metadata)
     assert "damaged" in run(*predict, table, status=1).stderr
 
     for target in (table, row["image"], gaze_run.folder / "run.json"):

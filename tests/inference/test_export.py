@@ -13,9 +13,9 @@ import torch
 import gazetrain
 from gazedata import Framing, GazekitError
 from gazedata.shards.manifest import Dataset
-from gazetrain.inference.network import OnnxNetwork, open_network
+from gazetrain.inference.backends import OnnxBackend, load_backend
 from gazetrain.models import MODELS
-from gazetrain.models.layouts import LAYOUTS
+from gazetrain.models.mobile_former import LAYOUTS
 from gazetrain.runs.lineage import Exposure, Lineage
 from gazetrain.tasks import TASKS
 from support.commands import run
@@ -53,12 +53,12 @@ def test_onnx_agrees_with_torch_on_faces(model, options, astronaut, tmp_path, mo
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model.onnx", "run"]
     images = np.stack([astronaut[60 + n :: 2, 150 + 2 * n :: 2][:64, :64] for n in range(0, 25, 5)])
     eyes_px = np.float32([[[18 + n, 22], [46, 22 + n]] for n in range(5)])
-    network, error_deg = trained.load_model(), TASKS[trained.settings.task].error_deg
+    network, task = trained.load_model(), TASKS[trained.settings.task]
     with torch.no_grad():
-        inputs = map(torch.from_numpy, (images, eyes_px)[: 1 + network.needs_eye_centers])
-        expected = network(*inputs).double().numpy()
-    assert error_deg(open_network(tmp_path / "model.onnx")(images, eyes_px), expected).max() < 0.01
-    assert error_deg(expected[0], expected[1:]).max() > 0.1
+        expected = network(*map(torch.from_numpy, (images, eyes_px))).double().numpy()
+    actual = load_backend(tmp_path / "model.onnx")(images, eye_centers_px=eyes_px)[task.label]
+    assert task.error_deg(actual, expected).max() < 0.01
+    assert task.error_deg(expected[0], expected[1:]).max() > 0.1
 
 
 @pytest.fixture(scope="module")
@@ -74,10 +74,10 @@ def exported(tmp_path_factory):
 
 def test_the_file_describes_itself_and_names_no_path(exported):
     model = onnx.load(exported / "model.onnx")
-    card = json.loads({entry.key: entry.value for entry in model.metadata_props}["gazekit"])
-    assert card["framing"] == vars(Framing(32))
-    assert (card["task"], card["preset"]) == ("gaze", "normalized")
-    assert (card["licences"], card["rendered"]) == (["D: no trade"], True)
+    metadata = json.loads({entry.key: entry.value for entry in model.metadata_props}["gazekit"])
+    assert metadata["framing"] == vars(Framing(32))
+    assert (metadata["task"], metadata["preset"]) == ("gaze", "normalized")
+    assert (metadata["licences"], metadata["rendered"]) == (["D: no trade"], True)
     (images,) = (node.type.tensor_type for node in model.graph.input)
     assert images.elem_type == onnx.TensorProto.UINT8
     assert [d.dim_param or d.dim_value for d in images.shape.dim] == ["batch", 32, 32, 3]
@@ -99,13 +99,13 @@ def test_the_file_is_checked_against_the_unfolded_model(gaze_run, tmp_path, monk
         model.register_forward_hook(lambda module, inputs, gaze: -gaze)
         return model
 
-    monkeypatch.setattr("gazetrain.inference.eager.folded", wrongly_folded)
+    monkeypatch.setattr("gazetrain.inference.torch_backend.folded", wrongly_folded)
     assert "180.0" in run("export", gaze_run.folder, tmp_path / "a.onnx", status=1).stderr
 
 
 def test_a_file_that_disagrees_is_not_written(gaze_run, exported, tmp_path, monkeypatch):
-    honest = OnnxNetwork.__call__
-    monkeypatch.setattr(OnnxNetwork, "__call__", lambda *given: honest(*given) + [1e-3, 0, 0])  # noqa: RUF005
+    honest = OnnxBackend.__call__
+    monkeypatch.setattr(OnnxBackend, "__call__", lambda *given: honest(*given) + [1e-3, 0, 0])  # noqa: RUF005
     earlier = (exported / "model.onnx").read_bytes()  # An export, which a better one may replace.
     (path := tmp_path / "model.onnx").write_bytes(earlier)
     assert "was not written" in run("export", gaze_run.folder, path, status=1).stderr
@@ -119,7 +119,7 @@ def test_other_files_are_refused(exported, tmp_path):
     for content in (b"", whole[: len(whole) // 2], foreign.SerializeToString()):
         (tmp_path / "other.onnx").write_bytes(content)
         with pytest.raises(GazekitError, match="not a whole ONNX file from `gazekit export`"):
-            open_network(tmp_path / "other.onnx")
+            load_backend(tmp_path / "other.onnx")
     run("export", exported / "run", exported / "run" / "model.safetensors", status=2)
 
 

@@ -124,7 +124,7 @@ def test_the_same_pose_gives_the_same_pixels_on_a_real_frame(preset):
     labels = stored.labels
     pose = labels.camera_to_normalized.T @ labels.head_rotation, labels.face_center_mm
     predictor.from_landmarks(image, [posed_landmarks(predictor.camera(image), *pose)])
-    difference = np.abs(predictor.network.images[0].astype(int) - stored.crop(image))
+    difference = np.abs(predictor.backend.images[0].astype(int) - stored.crop(image))
     # The stored pose is rounded, and OpenCV 4 turns that into steps of 1/32 px.
     assert difference.max() <= (3 if cv2.__version__.startswith("4") else 1)
     assert difference.mean() < 0.02

@@ -202,7 +202,7 @@ def test_a_folder_is_drawn_into_a_folder_even_among_its_inputs(predict, astronau
 
 @pytest.mark.parametrize(("gaze", "signs"), [((-0.5, 0, -1), (-1, 0)), ((0, -0.5, -1), (0, -1))])
 def test_arrows_point_the_way_of_the_gaze(finder, astronaut, gaze, signs):
-    (face,) = Predictor(Stub(gaze, Stub().card.framing), finder)(astronaut)
+    (face,) = Predictor(Stub(gaze, Stub().metadata.framing), finder)(astronaut)
     ink_px = np.argwhere((draw(0 * astronaut, [face]) == YELLOW).all(-1)).mean(0)[::-1]
     assert (ink_px - face.landmarks_px[:4].mean(0)) / 28 == pytest.approx(signs, abs=0.3)
 

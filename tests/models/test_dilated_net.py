@@ -21,6 +21,6 @@ def test_eye_patches_cover_60_by_40_px_about_each_centre():
 
 def test_faces_without_eye_centres_are_refused():
     model = MODELS["dilated-net"].build(64)
-    assert model.needs_eye_centers
-    with pytest.raises(GazekitError, match="no eye centres"):
+    assert model.inputs == ("eye_centers_px",)
+    with pytest.raises(GazekitError, match="no eye_centers_px"):
         model(torch.zeros(2, 64, 64, 3, dtype=torch.uint8))

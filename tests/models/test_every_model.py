@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from gazedata.common.errors import UsageError
 from gazetrain.models import MODELS, folded
-from gazetrain.models.base import Faces
+from gazetrain.models.base import Faces, GazeEstimate
 
 SIDE_PX = 64
 SMALLER = {
@@ -59,20 +59,24 @@ def test_learns_saves_loads_and_folds(name, faces):
     for _ in range(60):
         optimizer.zero_grad()
         error = error_rad(model, faces)
-        (model.own_loss(faces, PITCH_RAD, YAW_RAD) if name == "l2cs" else error).backward()
+        (
+            model.own_loss(faces.replace(gaze=GazeEstimate(PITCH_RAD, YAW_RAD).gaze))
+            if name == "l2cs"
+            else error
+        ).backward()
         optimizer.step()
         if error < 0.1:  # the best constant answer has 0.23
             break
     assert error < 0.1
     assert all(parameter.grad is not None for parameter in parameters)
 
-    expected = model.eval()(*faces[:2])
+    expected = model.eval()(**vars(faces))
     assert_close(expected.norm(dim=1), torch.ones(3))
     loaded = build(name).eval()
     loaded.load_state_dict(load(save({k: v.contiguous() for k, v in model.state_dict().items()})))
-    assert torch.equal(loaded(*faces[:2]), expected)
+    assert torch.equal(loaded(**vars(faces)), expected)
     fast = folded(model, SIDE_PX)
-    assert_close(fast(*faces[:2]), expected, rtol=0, atol=1e-4)
+    assert_close(fast(**vars(faces)), expected, rtol=0, atol=1e-4)
     assert name == "gazetr-pure" or len(fast.state_dict()) < len(model.state_dict())
 
 
@@ -80,16 +84,16 @@ def test_learns_saves_loads_and_folds(name, faces):
 def test_autocast_gives_float32_angles_close_to_the_exact_ones(name, faces):
     model = build(name).eval()
     with torch.inference_mode():
-        expected = model.estimate(faces)
+        expected = model.estimate(faces).angles_rad
         with torch.autocast("cpu"):
-            assert_close(model.estimate(faces), expected, rtol=0, atol=0.03)
+            assert_close(model.estimate(faces).angles_rad, expected, rtol=0, atol=0.03)
 
 
 @pytest.mark.parametrize("name", ["three-branch-small", "gazetr-hybrid", "dilated-net", "l2cs"])
 def test_exports_as_one_graph_for_any_batch_size(name, faces):
-    model, inputs = folded(build(name), SIDE_PX), faces[:2]
+    model, inputs = folded(build(name), SIDE_PX), tuple(vars(faces).values())
     batch = {0: torch.export.Dim.AUTO}
-    exported = torch.export.export(model, inputs, dynamic_shapes=(batch, batch)).module()
+    exported = torch.export.export(model, inputs, dynamic_shapes=(batch, (batch,))).module()
     assert_close(exported(*(x[:2] for x in inputs)), model(*inputs)[:2])
 
 

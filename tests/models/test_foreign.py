@@ -126,7 +126,12 @@ def test_l2cs(path, images, name, prefix, bins, width_deg, start_deg):
         (width_deg * expected_bin(weights, each, features) + start_deg).deg2rad()
         for each in ("fc_pitch_gaze", "fc_yaw_gaze")
     ]
-    assert_close(list(imported("l2cs", path).estimate(Faces(images))), expected, rtol=0, atol=1e-4)
+    assert_close(
+        list(imported("l2cs", path).estimate(Faces(images)).angles_rad.T),
+        expected,
+        rtol=0,
+        atol=1e-4,
+    )
 
 
 def gazetr_weights():

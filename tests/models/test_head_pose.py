@@ -6,14 +6,15 @@ import torch
 from scipy.spatial.transform import Rotation
 from torch.testing import assert_close
 
-from gazetrain.models.binned import BinnedAngles
-from gazetrain.models.head_pose import HeadPoseConfig
-from gazetrain.models.rotations import (
-    euler_to_rotation,
+from gazetrain.batch import Faces
+from gazetrain.models.head_pose import (
+    HeadPoseConfig,
+    from_hopenet_angles,
     geodesic_rad,
-    rotation_to_euler,
     six_to_rotation,
+    to_hopenet_angles,
 )
+from gazetrain.models.layers import BinnedAngles
 
 
 @pytest.fixture(autouse=True)
@@ -32,8 +33,8 @@ def head_rotations(count, limit_deg=60):
 def test_euler_angles_agree_with_scipy_past_the_profile():
     angles, rotations = head_rotations(200, limit_deg=89)
     assert angles[0].abs().max() > math.pi / 2
-    assert_close(euler_to_rotation(*angles), rotations)
-    assert_close(torch.stack(rotation_to_euler(rotations)), angles)
+    assert_close(from_hopenet_angles(angles.T), rotations)
+    assert_close(to_hopenet_angles(rotations).T, angles)
 
 
 def test_six_numbers_give_back_the_rotation_whose_axes_they_span():
@@ -81,7 +82,7 @@ def test_model_starts_near_frontal_and_learns(output, rate):
     optimizer = torch.optim.Adam(groups, fused=True)
     for _ in range(12):
         optimizer.zero_grad()
-        model.loss(images, truth).backward()
+        model.own_loss(Faces(images, head_rotation=truth)).backward()
         optimizer.step()
     assert geodesic_rad(model(images), truth).mean() < geodesic_rad(start, truth).mean() / 2
 

@@ -7,7 +7,6 @@ from torch.testing import assert_close
 
 from gazedata.common.errors import UsageError
 from gazetrain.models import MODELS
-from gazetrain.models.base import Faces
 from gazetrain.models.three_branch import ThreeBranchConfig
 from support.plain_models import by_kind, plain_twin
 
@@ -84,10 +83,10 @@ def test_model_and_its_gradients_match_the_plain_twin(config, side_px):
 def test_frozen_trunk_keeps_its_statistics_and_is_skipped_when_features_are_given():
     model, batch = SMALL.build(64).train(), images()
     assert model.frozen_trunk is model.trunk and not model.trunk.training
-    expected = model.estimate(Faces(batch))
+    expected = model(batch)
     features = model.frozen_trunk(batch)
     model.trunk.register_forward_pre_hook(lambda *_: pytest.fail("The trunk ran."))
-    assert_close(model.estimate(Faces(batch, head_features=features)), expected)
+    assert_close(model(batch, trunk_features=features[:, None]), expected)
 
 
 def test_fine_tuned_trunk_is_not_offered_for_caching():

@@ -14,16 +14,16 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gazetrain.batch import Faces
 from gazetrain.data.augment import augment, draw_changes
-from gazetrain.data.reader import Batch
+from gazetrain.distributed import ALONE
 from gazetrain.hardware import Hardware
 from gazetrain.models import MODELS
 from gazetrain.models.head_pose import HeadPoseConfig
 from gazetrain.models.tracing import tensors_in
-from gazetrain.ranks import ALONE
-from gazetrain.tasks import TASKS
-from gazetrain.training.recipes import HEAD_RECIPES, gaze_recipe
-from gazetrain.training.step import Learner
+from gazetrain.training.checkpoint import Learner
+from gazetrain.training.objective import Objective
+from gazetrain.training.trainer import train_step
 
 CUDA = torch.device("cuda", 0)
 HEAD_OUTPUTS = {"rotation": "rotation6d", "hopenet": "hopenet"}
@@ -139,23 +139,19 @@ def fake_cuda():
         yield watch
 
 
-def recipes(gaze_recipe_name):
-    """Each model's name, with its config, its task and a recipe."""
+def recipes(number):
+    """Each model's name, with its config and its first (0) or last (-1) recipe."""
     gaze = {
-        name: (config, TASKS["gaze"], gaze_recipe(gaze_recipe_name, name, "mpiifacegaze"))
+        name: (config, list(config.recipes("mpiigaze").values())[number])
         for name, config in MODELS.items()
     }
     return gaze | {
-        f"head pose, {name}": (
-            HeadPoseConfig(output=HEAD_OUTPUTS[name]),
-            TASKS["head-pose"],
-            recipe,
-        )
-        for name, recipe in HEAD_RECIPES.items()
+        f"head pose, {name}": (HeadPoseConfig(output=HEAD_OUTPUTS[name]), recipe)
+        for name, recipe in HeadPoseConfig().recipes("300w").items()
     }
 
 
-def step_peaks_bytes(config, task, recipe, size_px, bfloat16=True, steps=2):
+def step_peaks_bytes(config, recipe, size_px, bfloat16=True, steps=2):
     """The peak memory of training, and then of validating, at the recipe's batch size.
 
     The optimizer's state exists from the second step on.
@@ -165,19 +161,23 @@ def step_peaks_bytes(config, task, recipe, size_px, bfloat16=True, steps=2):
         with CUDA:
             model = config.build(size_px)
             images = torch.empty(count, size_px, size_px, 3, dtype=torch.uint8)
-            batch = Batch(images, torch.empty(count, 2, 2), torch.empty(count, *task.label_shape))
+            labels = {"gaze": torch.empty(count, 3), "head_rotation": torch.empty(count, 3, 3)}
+            batch = Faces(images, torch.empty(count, 2, 2), **labels)
         if model.frozen_trunk is not None and not recipe.augmentation.roll_deg:
             features = model.frozen_trunk(images[:1]).half().expand(count, 2, -1).clone()
-            batch = batch._replace(head_features=features)
-        learner = Learner(model.train(), task, recipe, Hardware(CUDA, bfloat16, ALONE))
+            batch = batch.replace(trunk_features=features)
+        hardware = Hardware(CUDA, bfloat16, ALONE)
+        learner = Learner(hardware.place(model.train()), recipe)
+        objective = Objective(model, recipe.loss, hardware)
         watch.is_strict = True
         for step in range(steps):
             draws = draw_changes(np.random.default_rng(step), count)
-            loss = learner.step(augment(batch, recipe.augmentation, draws), count, step, 100)
+            changed = augment(batch, recipe.augmentation, draws)
+            loss = train_step(learner, objective, changed, 1, recipe, step, 100)
         # DistributedDataParallel fails on a parameter that gets no gradient.
         assert all(p.grad is not None for p in model.parameters() if p.requires_grad)
         training_bytes = watch.take_peak_bytes()
         with torch.no_grad():
-            prediction = task.answer(learner.reported.eval(), batch.faces)
+            prediction = learner.ema_model.eval()(**vars(batch.only(model.inputs)))
         assert (loss.device, prediction.device, prediction.dtype) == (CUDA, CUDA, torch.float32)
         return training_bytes, watch.take_peak_bytes()

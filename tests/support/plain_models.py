@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from gazetrain.models.base import GazeEstimate, GazeModel
-from gazetrain.models.layouts import LAYOUTS
+from gazetrain.models.mobile_former import LAYOUTS
 
 
 def conv_bn(i, o, k=1, stride=1, groups=1):

@@ -17,31 +17,35 @@ from gazedata.sources import open_source
 from gazedata.sources.base import Filtered
 from gazedata.synthetic import plan, render
 from gazedata.synthetic.scene import FACE_CENTER_MM, LANDMARKS_MM
-from gazetrain.inference.network import Card
+from gazetrain.inference.backends import ModelMetadata
+from gazetrain.tasks import TASKS
 
 
 class Stub:
     """Stands in for a network: it gives every face one answer, and keeps the last crops."""
 
+    inputs = ("eye_centers_px",)
+
     def __init__(self, answer=(0, 0, -1), framing=Framing()):  # noqa: B008
         self.answer = np.array(answer, float)
         task = "gaze" if self.answer.ndim == 1 else "head-pose"
-        self.card = Card("stub", task, "normalized", framing, (), False, False, "stub")
+        self.metadata = ModelMetadata("stub", task, "normalized", framing, (), False, False, "stub")
 
     def __call__(self, images, eye_centers_px):
         self.images, self.eye_centers_px = images, eye_centers_px
-        return np.stack([self.answer] * len(images))
+        return {TASKS[self.metadata.task].label: np.stack([self.answer] * len(images))}
 
 
 def untrained_run(folder, model, size_px=64, lineage=None, **options):
     """A finished run whose random weights answer differently to different pictures."""
     import torch
 
+    from gazetrain.models import find_model
     from gazetrain.runs.lineage import Lineage
-    from gazetrain.runs.run import Settings, default_config, new_run
+    from gazetrain.runs.run import Settings, new_run
 
     torch.manual_seed(0)
-    config = replace(default_config(model), **options)
+    config = replace(find_model(model), **options)
     network = config.build(size_px)
     with torch.no_grad():
         for parameter in network.parameters():  # Layers that start at zero would hide others.
@@ -52,7 +56,7 @@ def untrained_run(folder, model, size_px=64, lineage=None, **options):
         blotches = torch.randint(256, (8, 4, 4, 3), dtype=torch.uint8)
         images = blotches.repeat_interleave(size_px // 4, 1).repeat_interleave(size_px // 4, 2)
         eyes_px = torch.full((8, 2, 2), size_px / 2)
-        network(*(images, eyes_px)[: 1 + network.needs_eye_centers])  # Sets the batch norms.
+        network(images, eyes_px)  # Sets the batch norms.
     folder.mkdir(parents=True)
     settings = Settings(model, asdict(config), "normalized", Framing(size_px), "untrained")
     return new_run(folder, settings, {}, lineage or Lineage()).finish(network.state_dict(), 0, None)

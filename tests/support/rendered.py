@@ -7,7 +7,7 @@ import numpy as np
 from gazedata import normalize_dataset, open_shards
 from gazedata.geometry import gaze_to_angles
 from gazedata.synthetic import synthesize
-from gazetrain.data.corpus import Corpus
+from gazetrain.data.dataset import GazeDataset
 
 TINY = {
     "model": "three-branch-small",
@@ -29,7 +29,7 @@ def rendered_shards(folder, dataset="mpiifacegaze", subjects=4, frames=12, seed=
 def corpus_of(*folders, **framing):
     """Framed as the first folder is, but for the changes `framing`."""
     parts = [open_shards(folder) for folder in folders]
-    return Corpus(parts, replace(parts[0].manifest.settings.framing, **framing))
+    return GazeDataset(parts, replace(parts[0].manifest.settings.framing, **framing))
 
 
 def relabelled(source, folder, names=None, pitch_deg=0):

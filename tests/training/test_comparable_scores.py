@@ -39,7 +39,7 @@ def test_dilated_net_never_gets_invented_eye_centres(people, tmp_path):
     options = {"model": "dilated-net", "epochs": 1, "batch_size": 2, "all_subjects": True}
     model = gazetrain.train(f"{without}/p00*", tmp_path / "run", **options).load_model()
     images = torch.tensor(open_shards(people)[0].image)[None]
-    assert not model.needs_eye_centers
+    assert not model.inputs
     assert torch.equal(model(images, torch.zeros(1, 2, 2)), model(images))
     with pytest.raises(GazekitError, match="48 of these 48 faces have none"):
         gazetrain.evaluate(untrained_run(tmp_path / "live", "dilated-net", 32), without)

@@ -2,16 +2,16 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
 
 import gazetrain
 from gazedata import GazekitError
+from gazetrain import config
+from gazetrain.models import eye_band
 from gazetrain.models.resnet import ResNet
-from gazetrain.training import recipes
-from gazetrain.training.loop import Loop
+from gazetrain.training.checkpoint import Checkpointer
 from support.browser import load_page
 from support.commands import run
 from support.rendered import TINY, TINY_FLAGS, relabelled, rendered_shards
@@ -23,7 +23,7 @@ HEAD = {"trunk": "resnet18", "init": "none", "epochs": 1}
 def offline(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     weights = lambda name: ResNet(name).state_dict()  # noqa: E731
-    monkeypatch.setattr("gazetrain.training.start.imagenet_weights", weights)
+    monkeypatch.setattr("gazetrain.models.resnet.imagenet_weights", weights)
 
 
 @pytest.fixture(scope="module")
@@ -32,20 +32,20 @@ def custom(people, tmp_path_factory):
 
 
 def stop_after_an_epoch(monkeypatch, train):
-    end_epoch = Loop._end_epoch
+    add_epoch = Checkpointer.add_epoch
 
-    def stopping(loop):
-        end_epoch(loop)
-        loop.ledger.save()
+    def stopping(checkpointer, *arguments, **options):
+        add_epoch(checkpointer, *arguments, **options)
+        checkpointer.save()
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Loop, "_end_epoch", stopping)
+        patch.setattr(Checkpointer, "add_epoch", stopping)
         train()
 
 
 def test_custom_data_gets_eye_band_and_enough_steps(custom, monkeypatch):
-    monkeypatch.setattr(recipes, "MIN_STEPS", 42)
+    monkeypatch.setattr(config, "MIN_STEPS", 42)
     result = run("train", "--shards", custom, "--test-subject", "p00")
     assert "Using eye-band" in result.stderr
     trained = gazetrain.open_run("runs/gaze")
@@ -73,15 +73,15 @@ def test_other_data_and_other_options_get_the_papers_model(data, options, reques
     )
     gazetrain.train(request.getfixturevalue(data), **options)
     (trainer,) = trainers
-    assert (trainer.start.model, trainer._recipe_name) == ("three-branch", "paper")
-    assert (trainer._recipe.epochs == 18) == ("config" not in options)
+    assert (trainer.init.model, trainer.recipe_name) == ("three-branch", "paper")
+    assert (trainer.recipe.epochs == 18) == ("config" not in options)
 
 
 def test_a_resumed_run_keeps_its_model_and_recipe_when_the_defaults_change(custom, monkeypatch):
     whole = gazetrain.train(custom, "whole", epochs=2)
     stop_after_an_epoch(monkeypatch, lambda: gazetrain.train(custom, epochs=2))
     monkeypatch.setattr("gazetrain.training.defaults.CUSTOM_DATA_MODEL", "gazetr-conv")
-    monkeypatch.setattr(recipes, "_EYE_BAND", replace(recipes._EYE_BAND, lr=0.5))
+    monkeypatch.setattr(eye_band, "REAL_FACES", config.Augmentation())
     assert gazetrain.train(custom, epochs=2).result == whole.result
 
 

@@ -1,17 +1,16 @@
 """Every model's steps, as a GPU would be given them."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException
 
+from gazetrain.models import LOSSES
 from support.fake_cuda import CUDA, HostSync, fake_cuda, recipes, step_peaks_bytes
 
 pytestmark = pytest.mark.skipif(
     not torch.backends.cuda.is_built(), reason="fake CUDA tensors need torch's CUDA build"
 )
-RECIPES = recipes("strong")  # It also augments, and averages the weights.
+RECIPES = recipes(-1)  # "strong" also augments, and averages the weights.
 
 
 @pytest.mark.parametrize("name", RECIPES)
@@ -29,11 +28,11 @@ def test_steps_stay_on_the_gpu_and_validation_needs_less_memory(name):
         (lambda loss: loss * torch.ones(2).to(CUDA).sum(), HostSync),
     ],
 )
-def test_mistakes_are_noticed(mistake, error):
-    config, task, recipe = RECIPES["gazetr-conv"]
-    wrong = replace(task, loss=lambda *arguments: mistake(task.loss(*arguments)))
+def test_mistakes_are_noticed(mistake, error, monkeypatch):
+    angular = LOSSES["angular"]
+    monkeypatch.setitem(LOSSES, "angular", lambda *arguments: mistake(angular(*arguments)))
     with pytest.raises(error, match="device|local_scalar|_to_copy"):
-        step_peaks_bytes(config, wrong, recipe, size_px=32)
+        step_peaks_bytes(*RECIPES["gazetr-conv"], size_px=32)
 
 
 def test_memory_counts_live_storage_once_and_autocast_is_on():

@@ -9,17 +9,19 @@ import torch
 import torch.nn.functional as F
 
 import gazetrain
-from gazetrain.data.features import HeadFeatures
-from gazetrain.data.reader import Batch, Reader, epoch_batches
+from gazetrain.batch import Faces, trial_arrays
+from gazetrain.config import Recipe
+from gazetrain.data.feature_cache import FeatureCache
+from gazetrain.data.loader import BatchLoader, epoch_batches
+from gazetrain.distributed import ALONE
 from gazetrain.hardware import choose_hardware
 from gazetrain.models import MODELS
+from gazetrain.models.losses import compute_loss
 from gazetrain.models.resnet import Trunk
 from gazetrain.models.three_branch import ThreeBranchConfig
-from gazetrain.models.tracing import trial_faces
-from gazetrain.ranks import ALONE
-from gazetrain.tasks import TASKS
-from gazetrain.training.recipes import Recipe
-from gazetrain.training.step import Learner, Objective
+from gazetrain.training.checkpoint import Learner
+from gazetrain.training.objective import Objective
+from gazetrain.training.trainer import train_step
 from support.plain_models import plain_twin
 from support.rendered import TINY, corpus_of
 
@@ -41,17 +43,18 @@ def test_the_tuned_step_follows_the_plain_one(people, head_run, device, precisio
     learning = [parameter for parameter in plain.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(learning, recipe.lr, recipe.betas, weight_decay=0.01)
     hardware, corpus = choose_hardware(device, precision, ALONE), corpus_of(people)
-    features = HeadFeatures(model.trunk, corpus, hardware, mirror=False)
+    features = FeatureCache(model.trunk, corpus, hardware, mirror=False)
     features.prepare(np.arange(48))
-    learner = Learner(model.train(), TASKS["gaze"], recipe, hardware)
+    learner = Learner(hardware.place(model.train()), recipe)
+    objective = Objective(model, "l1", hardware)
 
     order = [batch for epoch in range(10) for batch in epoch_batches(np.arange(48), 24, 0, epoch)]
     tuned, expected = [], []
-    for batch in Reader(corpus, "gaze", hardware.device, head_features=features).read(order):
-        tuned.append(learner.step(batch, 24, len(tuned), 20).item())
+    for batch in BatchLoader(corpus, hardware.device, ["gaze"], features=features).read(order):
+        tuned.append(train_step(learner, objective, batch, 1, recipe, len(tuned), 20).item())
         batch = batch.map(torch.Tensor.cpu)
-        x, y, z = batch.labels.T
-        estimate = plain.estimate(batch.faces._replace(head_features=None))
+        x, y, z = batch.gaze.T
+        estimate = plain.estimate(Faces(batch.images))
         loss = (
             F.l1_loss(estimate.pitch_rad, (-y).asin()) + F.l1_loss(estimate.yaw_rad, (-x).atan2(-z))
         ) / 2
@@ -73,9 +76,9 @@ def test_cached_features_are_never_stale(people, strangers, tmp_path, monkeypatc
 
     def computes(trunk, folder, mirror=True, **framing):
         corpus, positions = corpus_of(folder, **framing), np.arange(12)[::-1].copy()
-        features = HeadFeatures(trunk, corpus, CPU, mirror)
+        features = FeatureCache(trunk, corpus, CPU, mirror)
         features.prepare(positions)
-        images = torch.tensor(np.stack([corpus.example(at).image for at in positions]))
+        images = torch.tensor(np.stack([corpus.example(at)[0] for at in positions]))
         expected = torch.stack([trunk(images), trunk(images.flip(2))][: 1 + mirror], dim=1)
         np.testing.assert_allclose(features(positions), expected, rtol=2e-3, atol=1e-3)
         return "Computing" in capsys.readouterr().err
@@ -108,18 +111,15 @@ def test_the_memory_budget_and_threads_do_not_change_the_weights(people, tmp_pat
 def test_the_moving_average_is_the_reported_model():
     torch.manual_seed(0)
     model = ThreeBranchConfig(layout="52M", head_trunk="none").build(32)
-    learner, history = Learner(model, TASKS["gaze"], Recipe(1, 4, 1e-2, average=0.5), CPU), []
+    recipe, history = Recipe(1, 4, 1e-2, average=0.5), []
+    learner = Learner(model, recipe)
 
-    batch = Batch(
-        torch.randint(255, (4, 32, 32, 3), dtype=torch.uint8),
-        torch.zeros(4, 2, 2),
-        torch.eye(3)[[0] * 4],
-    )
+    batch = Faces(torch.randint(255, (4, 32, 32, 3), dtype=torch.uint8), gaze=torch.eye(3)[[0] * 4])
     for step in range(4):
-        learner.step(batch, 4, step, steps=4)
+        train_step(learner, Objective(model, "l1", CPU), batch, 1, recipe, step, steps=4)
         history.append(model.out.bias.detach().clone())
     a, b, c, d = history
-    torch.testing.assert_close(learner.reported.out.bias, (a + b) / 8 + c / 4 + d / 2)
+    torch.testing.assert_close(learner.ema_model.out.bias, (a + b) / 8 + c / 4 + d / 2)
 
 
 @pytest.mark.parametrize(
@@ -169,15 +169,15 @@ def test_a_wrong_compiler_is_caught_once_for_all_folds(monkeypatch, capsys, prec
     monkeypatch.setattr(torch, "compile", triple_gradients)
     torch.manual_seed(0)
     hardware = choose_hardware("cpu", precision, ALONE)
-    images, eyes_px = map(torch.from_numpy, trial_faces(12, 64))
-    batch = Batch(images, eyes_px, torch.tensor([0.6, 0, -0.8]).repeat(12, 1))
+    images = torch.from_numpy(trial_arrays(12, 64)["images"])
+    batch = Faces(images, gaze=torch.tensor([0.6, 0, -0.8]).repeat(12, 1))
     for _ in range(2):
         model = hardware.place(MODELS["gazetr-conv"].build(64))
-        objective = Objective(model, TASKS["gaze"], "l1", hardware)
+        objective = Objective(model, "l1", hardware)
         objective.compile_for(batch, cuda_graphs=False)
         actual, expected = (
             torch.autograd.grad(loss, list(model.parameters())[-1])
-            for loss in (objective(batch), TASKS["gaze"].loss(model, batch, "l1"))
+            for loss in (objective(batch), compute_loss(model, batch, "l1"))
         )
         torch.testing.assert_close(actual, expected, rtol=0.05, atol=0)
     notes = capsys.readouterr().err
@@ -203,10 +203,10 @@ def test_every_step_runs_the_code_of_the_trial(people, tmp_path, compiler):
 
 
 def test_nothing_is_compiled_after_the_trial(compiler):
-    objective = Objective(MODELS["gazetr-conv"].build(32), TASKS["gaze"], "l1", CPU)
-    batch = Batch(torch.zeros(3, 32, 32, 3).byte(), torch.zeros(3, 2, 2), torch.eye(3))
+    objective = Objective(MODELS["gazetr-conv"].build(32), "l1", CPU)
+    batch = Faces(torch.zeros(3, 32, 32, 3).byte(), gaze=torch.eye(3))
     objective.compile_for(batch, cuda_graphs=False)
-    assert objective(batch._replace(labels=batch.labels.T)).isfinite()  # Other strides.
+    assert objective(batch.replace(gaze=batch.gaze.T)).isfinite()  # Other strides.
     assert compiler == {"graphs": 1, "calls": 1}
 
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from gazetrain.runs.weights import load_tensors
+from gazetrain.models.weights import load_tensors
 from support.commands import finish, start, wait_for
 from support.rendered import TINY_FLAGS
 

@@ -12,11 +12,12 @@ from torch.torch_version import TorchVersion
 
 from gazedata import GazekitError
 from gazekit_cli import launch
-from gazetrain import hardware, ranks
-from gazetrain.data.reader import Reader
+from gazetrain import distributed as ranks
+from gazetrain import hardware
+from gazetrain.data.loader import BatchLoader
+from gazetrain.distributed import ALONE, Ranks
 from gazetrain.hardware import choose_hardware, usable_gpu_count
-from gazetrain.ranks import ALONE, Ranks
-from gazetrain.runs.weights import load_tensors, save_tensors
+from gazetrain.models.weights import load_tensors, save_tensors
 from support.rendered import corpus_of
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
@@ -99,7 +100,7 @@ def test_mps_trains_only_from_torch_2_14(install, monkeypatch):
 
 def test_nccls_own_message_is_kept():
     error = dist.DistBackendError("NCCL error in: Utils.cpp\nLast error:\nDuplicate GPU detected")
-    with pytest.raises(GazekitError, match="Duplicate GPU detected"), ALONE.explaining_losses():
+    with pytest.raises(GazekitError, match="Duplicate GPU detected"), ALONE.handle_dist_errors():
         raise error
 
 
@@ -144,5 +145,5 @@ def test_loaded_tensors_do_not_keep_their_file_mapped(tmp_path):
 
 
 def test_a_scan_stays_within_the_training_batch(people):
-    reader = Reader(corpus_of(people), "gaze", torch.device("cpu"), max_scan_batch=20)
+    reader = BatchLoader(corpus_of(people), torch.device("cpu"), max_scan_batch=20)
     assert [len(batch.images) for batch in reader.scan(np.arange(48))] == [20, 20, 8]

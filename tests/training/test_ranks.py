@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import gazetrain
-from gazetrain.runs.weights import below
+from gazetrain.models.weights import strip_prefix
 from support.commands import finish, run, start, wait_for
 from support.rendered import TINY_FLAGS
 
@@ -35,8 +35,8 @@ def test_two_ranks_follow_one_process(people, head_run, tmp_path, monkeypatch):
     """Hopenet holds its batch statistics fixed. Batches of 7 split unevenly, and are augmented."""
     with monkeypatch.context() as patch:
         patch.setattr(
-            "gazetrain.training.start.imagenet_weights",
-            lambda name: below("trunk.", head_run.weights()),
+            "gazetrain.models.resnet.imagenet_weights",
+            lambda name: strip_prefix("trunk.", head_run.weights()),
         )
         begun = gazetrain.pretrain_head(
             people, tmp_path / "begun", trunk="resnet18", recipe="hopenet", epochs=1

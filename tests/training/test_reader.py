@@ -12,10 +12,12 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from gazedata import normalize_dataset
-from gazetrain.data.augment import Augmentation, augment, draw_changes
-from gazetrain.data.corpus import Corpus
-from gazetrain.data.reader import Batch, Reader, epoch_batches
-from gazetrain.ranks import Ranks
+from gazetrain.batch import Faces
+from gazetrain.config import Augmentation
+from gazetrain.data.augment import augment, draw_changes
+from gazetrain.data.dataset import GazeDataset
+from gazetrain.data.loader import BatchLoader, epoch_batches
+from gazetrain.distributed import Ranks
 from support.rendered import corpus_of
 
 CPU = torch.device("cpu")
@@ -49,7 +51,7 @@ def test_the_shuffle_is_global_and_follows_seed_and_epoch():
 
 @given(st.integers(0, 50), st.integers(1, 9))
 def test_ranks_share_out_each_item_once(count, size):
-    shares = [range(count)[Ranks(rank, size).share(count)] for rank in range(size)]
+    shares = [range(count)[Ranks(rank, size).part(count)] for rank in range(size)]
     assert [item for share in shares for item in share] == list(range(count))
     assert max(map(len, shares)) - min(map(len, shares)) <= 1
 
@@ -60,20 +62,20 @@ def test_batches_hold_the_rgb_pixels_and_labels_of_the_tars(
 ):
     truth = [*by_tarfile(people), *by_tarfile(strangers)]
     corpus = corpus_of(people, strangers)
-    reader = Reader(corpus, "gaze", CPU, threads=threads, memory_bytes=memory_bytes)
+    reader = BatchLoader(corpus, CPU, ["gaze"], threads=threads, memory_bytes=memory_bytes)
     for epoch in range(2):
         order = epoch_batches(np.arange(len(truth)), 7, 0, epoch)
         for positions, batch in zip(order, reader.read(order), strict=True):
             images, fields = zip(*(truth[position] for position in positions), strict=True)
             np.testing.assert_allclose(batch.images.numpy(), np.stack(images), atol=1)
-            np.testing.assert_allclose(batch.labels, [f["gaze"] for f in fields], atol=1e-6)
+            np.testing.assert_allclose(batch.gaze, [f["gaze"] for f in fields], atol=1e-6)
 
 
 def test_samples_that_fit_in_memory_are_decoded_once(people, monkeypatch):
     corpus = corpus_of(people)
-    reader, order = Reader(corpus, "gaze", CPU, memory_bytes=2**20), [np.arange(48)]
+    reader, order = BatchLoader(corpus, CPU, ["gaze"], memory_bytes=2**20), [np.arange(48)]
     (first,) = reader.read(order)
-    monkeypatch.delattr(Corpus, "example")
+    monkeypatch.delattr(GazeDataset, "example")
     assert torch.equal(next(reader.read(order)).images, first.images)
 
 
@@ -87,15 +89,15 @@ def test_other_framings_and_conventions_are_converted(people, tmp_path):
     assert "gaze_labels" in converted.mismatches()[0]
     assert not direct.mismatches()
     for position in range(0, 48, 5):
-        ours, theirs = converted.example(position), direct.example(position)
+        (image, ours), (expected, theirs) = converted.example(position), direct.example(position)
         np.testing.assert_allclose(ours.gaze, theirs.gaze, atol=1e-9)
         np.testing.assert_allclose(ours.eye_centers_px, theirs.eye_centers_px, atol=0.5)
-        assert np.abs(ours.image.astype(int) - theirs.image).mean() < 5
+        assert np.abs(image.astype(int) - expected).mean() < 5
 
 
 def test_a_lower_wider_framing_moves_the_eyes_up_and_in(people):
-    stored = corpus_of(people).example(0).eye_centers_px
-    moved = corpus_of(people, width_mm=280.0, below_center_mm=35.0).example(0).eye_centers_px
+    stored = corpus_of(people).example(0)[1].eye_centers_px
+    moved = corpus_of(people, width_mm=280.0, below_center_mm=35.0).example(0)[1].eye_centers_px
     np.testing.assert_allclose(moved, (stored - 16) / 2 + [16, 12])
 
 
@@ -119,23 +121,21 @@ def test_augmentation_moves_labels_with_the_pixels():
 
     amounts = Augmentation(mirror=True, shift=0.05, zoom=0.2, roll_deg=30, blur=0.5)
     draws = draw_changes(np.random.default_rng(0), count)
-    batch = Batch(many(image, torch.uint8), many(eyes_px), many(direction), many([[0.0], [1.0]]))
-    gazes, heads = (
-        augment(batch, amounts, draws),
-        augment(batch._replace(labels=many(head)), amounts, draws),
-    )
+    labels = {"gaze": many(direction), "head_rotation": many(head)}
+    batch = Faces(many(image, torch.uint8), many(eyes_px), **labels)
+    moved = augment(batch.replace(trunk_features=many([[0.0], [1.0]])), amounts, draws)
 
-    mirrored = gazes.faces.head_features[:, 0] == 1
+    mirrored = moved.trunk_features[:, 0, 0] == 1
     assert 0 < mirrored.sum() < count
     for i in range(count):
-        red, green, blue = map(spot_px, gazes.images[i].unbind(-1))
+        red, green, blue = map(spot_px, moved.images[i].unbind(-1))
         np.testing.assert_allclose(
-            gazes.eye_centers_px[i], [green, red] if mirrored[i] else [red, green], atol=0.2
+            moved.eye_centers_px[i], [green, red] if mirrored[i] else [red, green], atol=0.2
         )
         zoom = np.linalg.norm(red - green) / np.linalg.norm(eyes_px[0] - eyes_px[1])
         np.testing.assert_allclose(
-            gazes.labels[i, :2], (blue - (red + green) / 2) / 30 / zoom, atol=0.02
+            moved.gaze[i, :2], (blue - (red + green) / 2) / 30 / zoom, atol=0.02
         )
-    torch.testing.assert_close(-heads.labels[:, :, 2], gazes.labels)
-    torch.testing.assert_close(torch.linalg.det(heads.labels), torch.ones(count))
-    assert (heads.labels[:, 0, 0] > 0).all()
+    torch.testing.assert_close(-moved.head_rotation[:, :, 2], moved.gaze)
+    torch.testing.assert_close(torch.linalg.det(moved.head_rotation), torch.ones(count))
+    assert (moved.head_rotation[:, 0, 0] > 0).all()

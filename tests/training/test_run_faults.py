@@ -12,22 +12,20 @@ import gazetrain
 from campaigns.kill_training import campaign
 from gazedata import GazekitError
 from gazedata.common.files import lock_output_dir
-from gazetrain.hardware import explaining_memory
-from gazetrain.training.loop import Loop
-from gazetrain.training.step import Learner
+from gazetrain.hardware import handle_out_of_memory
+from gazetrain.training import trainer
 from support.commands import run
 from support.rendered import TINY, TINY_FLAGS
 
 
 def at_step(monkeypatch, when, action):
-    step = Learner.step
+    step = trainer.train_step
 
-    def disturbed(learner, batch, count, number, steps):
-        return step(
-            learner, action(batch) or batch if number == when else batch, count, number, steps
-        )
+    def disturbed(learner, objective, batch, weight, recipe, number, steps):
+        batch = action(batch) or batch if number == when else batch
+        return step(learner, objective, batch, weight, recipe, number, steps)
 
-    monkeypatch.setattr(Learner, "step", disturbed)
+    monkeypatch.setattr(trainer, "train_step", disturbed)
 
 
 def raises(error):
@@ -63,14 +61,14 @@ def test_ctrl_c_mid_epoch_saves_and_resumes_exactly(people, head_run, tmp_path, 
 
 
 def test_sigterm_twice_during_the_last_validation_loses_nothing(people, tmp_path, monkeypatch):
-    validate = Loop._validate
+    validate = trainer.Trainer._score
 
-    def disturbed(loop):
+    def disturbed(*arguments):
         signal.raise_signal(signal.SIGTERM)
         signal.raise_signal(signal.SIGTERM)  # As `timeout` does: to the process, then its group.
-        return validate(loop)
+        return validate(*arguments)
 
-    monkeypatch.setattr(Loop, "_validate", disturbed)
+    monkeypatch.setattr(trainer.Trainer, "_score", disturbed)
     earlier = signal.signal(signal.SIGTERM, raises(SystemExit()))
     try:
         with pytest.raises(SystemExit):
@@ -109,7 +107,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(strangers, tmp_path, monkeypatch)
 def test_a_non_finite_loss_stops_with_the_last_good_checkpoint(people, tmp_path, monkeypatch):
     from safetensors.torch import load_file
 
-    at_step(monkeypatch, 7, lambda batch: batch._replace(labels=batch.labels * torch.nan))
+    at_step(monkeypatch, 7, lambda batch: batch.replace(gaze=batch.gaze * torch.nan))
     with pytest.raises(GazekitError, match="non-finite loss. The last good checkpoint is kept"):
         gazetrain.train(people, tmp_path, config={"checkpoint_every_s": 0}, **TINY)
     saved = load_file(tmp_path / "checkpoint.safetensors")
@@ -125,9 +123,9 @@ def test_out_of_memory_names_the_setting_which_can_then_be_changed(people, tmp_p
 
 
 def test_other_devices_run_out_of_memory_in_words():
-    with pytest.raises(GazekitError, match="Use less"), explaining_memory("Use less."):
+    with pytest.raises(GazekitError, match="Use less"), handle_out_of_memory("Use less."):
         torch.empty(2**60, dtype=torch.uint8)
-    with pytest.raises(RuntimeError, match="shape"), explaining_memory("Use less."):
+    with pytest.raises(RuntimeError, match="shape"), handle_out_of_memory("Use less."):
         torch.empty(2).reshape(3)
 
 

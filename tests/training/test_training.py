@@ -8,8 +8,8 @@ import torch
 
 import gazetrain
 from gazedata import GazekitError, UsageError, open_shards
-from gazetrain.evaluation.report import portraits
-from gazetrain.training.recipes import gaze_recipe
+from gazetrain.models import MODELS
+from gazetrain.reports.pages import portraits
 from support.browser import load_page
 from support.commands import run
 from support.rendered import TINY, TINY_FLAGS, rendered_shards
@@ -21,13 +21,13 @@ def rates_by_epoch(recipe, steps_an_epoch=10):
 
 
 def test_the_papers_schedules():
-    mpii = rates_by_epoch(gaze_recipe("paper", "three-branch", "mpiigaze"))
+    mpii = rates_by_epoch(MODELS["three-branch"].recipes("mpiigaze")["paper"])
     np.testing.assert_allclose(mpii[:2].ravel(), np.linspace(0.05, 1.95, 20) * 1e-4)
     np.testing.assert_allclose(mpii[2:14], 2e-4)
     np.testing.assert_allclose(mpii[14:], np.full((4, 10), 1e-4))
-    gaze360 = rates_by_epoch(gaze_recipe("paper", "three-branch", "gaze360"))
+    gaze360 = rates_by_epoch(MODELS["three-branch"].recipes("gaze360")["paper"])
     np.testing.assert_allclose(gaze360.T, [1e-4 * 0.97 ** np.arange(80)] * 10)
-    gazetr = rates_by_epoch(gaze_recipe("paper", "gazetr-hybrid", "mpiigaze"))
+    gazetr = rates_by_epoch(MODELS["gazetr-hybrid"].recipes("mpiigaze")["paper"])
     np.testing.assert_allclose(gazetr[5:, 0], [5e-4] * 60 + [2.5e-4] * 15)
 
 
@@ -132,15 +132,15 @@ def test_gaze360_has_official_splits_its_own_recipe_and_three_subsets(recordings
 
 
 def test_the_best_validation_epoch_is_kept(people, tmp_path, monkeypatch):
-    from gazetrain.training.loop import Loop
+    from gazetrain.training.trainer import Trainer
 
     errors, weights = iter([9.0, 5.0, 7.0]), []
 
-    def validate(loop):
-        weights.append(loop.learner.model.out.weight.detach().clone())
-        return next(errors)
+    def validate(trainer, learner, *others):
+        weights.append(learner.model.out.weight.detach().clone())
+        return next(errors), 20.0
 
-    monkeypatch.setattr(Loop, "_validate", validate)
+    monkeypatch.setattr(Trainer, "_score", validate)
     trained = gazetrain.train(people, tmp_path, **TINY | {"epochs": 3})
     assert (trained.result.epoch, trained.result.validation_error_deg) == (2, 5.0)
     assert torch.equal(trained.weights()["out.weight"], weights[1])
@@ -159,14 +159,14 @@ def test_a_finetuned_trunk_changes_and_init_carries_all_weights(people, head_run
 
 
 def test_hopenets_recipe_keeps_the_stem(strangers, tmp_path, monkeypatch, head_run):
-    from gazetrain.runs.weights import below
+    from gazetrain.models.weights import strip_prefix
 
-    stand_in = below("trunk.", head_run.weights())
-    monkeypatch.setattr("gazetrain.training.start.imagenet_weights", lambda name: stand_in)
+    stand_in = strip_prefix("trunk.", head_run.weights())
+    monkeypatch.setattr("gazetrain.models.resnet.imagenet_weights", lambda name: stand_in)
     trained = gazetrain.pretrain_head(
         strangers, tmp_path, trunk="resnet18", recipe="hopenet", epochs=1
     )
-    weights = below("trunk.", trained.weights())
+    weights = strip_prefix("trunk.", trained.weights())
     assert trained.settings.model_options["output"] == "hopenet"
     assert torch.equal(weights["conv1.weight"], stand_in["conv1.weight"])
     assert not torch.equal(weights["layer1.0.conv1.weight"], stand_in["layer1.0.conv1.weight"])

@@ -1,0 +1,91 @@
+"""Several shard folders under one numbering, with every face framed as the model expects."""
+
+import bisect
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from gazedata.camera import Framing
+from gazedata.common.errors import GazekitError
+from gazedata.common.serialization import differences
+from gazedata.geometry import FloatArray
+from gazedata.images import Image
+from gazedata.normalize import Labels, gaze_as
+from gazedata.shards.index import Mask, Shards
+from gazedata.shards.manifest import OPTIONAL_LABELS
+
+from ..models.eyes import LEFT_EYE_MM
+
+Indices = NDArray[np.int64]
+
+
+class GazeDataset:
+    average_eyes = False
+    """Whether a face without eye centres gets those of an average face."""
+
+    def __init__(self, datasets: Sequence[Shards], framing: Framing) -> None:
+        self.datasets, self.framing = datasets, framing
+        self._starts = [0, *itertools.accumulate(map(len, datasets))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def indices(self, masks: Iterable[Mask]) -> Indices:
+        """Of the chosen samples, given one mask for each dataset."""
+        return np.flatnonzero(np.concatenate(list(masks)))
+
+    def example(self, index: int) -> tuple[Image, Labels]:
+        number = bisect.bisect_right(self._starts, index) - 1
+        shards = self.datasets[number]
+        sample, stored = shards[index - self._starts[number]], shards.manifest.settings.framing
+        image, labels = sample.image, sample.labels
+        if self.average_eyes and labels.eye_centers_px is None:
+            eyes_px = _to_px(np.array(LEFT_EYE_MM) * [[1, 1], [-1, 1]], stored)
+            labels = replace(labels, eye_centers_px=eyes_px)
+        if stored != self.framing:
+            image, labels = _reframe(image, labels, stored, self.framing)
+        return image, labels
+
+    def require(self, fields: Iterable[str], indices: Indices) -> None:
+        """Refuse, before any work, samples that lack a label which the model reads."""
+        given = {"eye_centers_px"} if self.average_eyes else set()
+        for name in (set(fields) & set(OPTIONAL_LABELS)) - given:
+            known = np.concatenate([shards.with_label(name) for shards in self.datasets])
+            if missing := np.count_nonzero(~known[indices]):
+                raise GazekitError(
+                    f"The model reads {name}, and {missing:,} of these {len(indices):,} faces have "
+                    "none. Use shards that have them, or a model that does without."
+                )
+
+    def mismatches(self) -> list[str]:
+        """A sentence for each dataset that was not cropped and labelled the model's way."""
+        notes, template = [], "{name} is {first} there and {second} in the model"
+        for shards in self.datasets:
+            if found := list(differences(shards.manifest.settings.framing, self.framing, template)):
+                notes.append(
+                    f"{shards.folder} is framed differently: {'; '.join(found)}. Size and position "
+                    "are converted to the model's; roll and lens correction stay as they are."
+                )
+        return notes
+
+
+def _to_px(from_face_center_mm: FloatArray, framing: Framing) -> FloatArray:
+    from_crop_center_mm = from_face_center_mm - [0, framing.below_center_mm]
+    return from_crop_center_mm * framing.px_per_mm + framing.size_px / 2
+
+
+def _reframe(
+    image: Image, labels: Labels, stored: Framing, wanted: Framing
+) -> tuple[Image, Labels]:
+    scale = wanted.px_per_mm / stored.px_per_mm
+    shift_px = _to_px(np.zeros(2), wanted) - scale * _to_px(np.zeros(2), stored)
+    if scale < 0.5:  # Linear interpolation would alias.
+        image = cv2.GaussianBlur(image, (0, 0), 0.3 / scale)
+    matrix, size = np.column_stack([scale * np.eye(2), shift_px]), (wanted.size_px,) * 2
+    moved = cv2.warpAffine(image, matrix, size, borderMode=cv2.BORDER_REPLICATE)
+    eyes_px = None if labels.eye_centers_px is None else labels.eye_centers_px * scale + shift_px
+    return moved, replace(labels, gaze=gaze_as(labels, stored, wanted), eye_centers_px=eyes_px)

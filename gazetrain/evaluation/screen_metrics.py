@@ -1,0 +1,82 @@
+"""The errors that a person at a screen would meet: in millimetres, and after calibrating."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from gazedata.common.errors import GazekitError
+from gazedata.geometry import FloatArray, angle_between_deg, mirror_gaze, wrap_rad
+from gazedata.normalize import gaze_in_camera
+from gazedata.shards.index import Shards
+
+from ..data.dataset import Indices
+from ..inference.calibration import Correction, pitch_and_yaw_rad
+from ..runs.scores import CalibratedScore, ScreenScore
+
+DRAWS = 20
+"""Of each person's calibration points: one draw alone is lucky or unlucky."""
+
+
+def screen_score(shards: Shards, indices: Indices, predicted: FloatArray) -> ScreenScore | None:
+    """Of predictions in the shards' own label convention. None if no ray meets a known screen."""
+    manifest, framing, distances_mm = shards.manifest, shards.manifest.settings.framing, []
+    if not manifest.screens:
+        return None
+    for position, prediction in zip(indices.tolist(), predicted, strict=True):
+        sample = shards[position]
+        screen, labels = manifest.screens.get(sample.subject), sample.labels
+        if screen and labels.face_center_mm is not None:
+            true = gaze_in_camera(labels, framing)
+            gazes = np.stack([true, gaze_in_camera(replace(labels, gaze=prediction), framing)])
+            target_mm, point_mm = screen.hit_mm(labels.face_center_mm, gazes)
+            if np.isfinite(target_mm).all():
+                distances_mm.append(np.linalg.norm(point_mm - target_mm))
+    met_mm = np.array(distances_mm)[np.isfinite(distances_mm)]
+    if not len(met_mm):
+        return None
+    misses = len(distances_mm) - len(met_mm)
+    return ScreenScore(len(met_mm), float(met_mm.mean()), float(np.median(met_mm)), misses)
+
+
+def calibrated_score(
+    shards: Shards, indices: Indices, predicted: FloatArray, labels: FloatArray, points: int
+) -> CalibratedScore:
+    samples = map(shards.__getitem__, indices.tolist())
+    described = ((sample.subject, sample.source, sample.labels.mirrored) for sample in samples)
+    subjects, sources, mirrored = map(np.array, zip(*described, strict=True))
+    # A fit sees the person as they are, so mirror images are turned back.
+    predicted, labels = (
+        np.where(mirrored[:, None], mirror_gaze(g), g) for g in (predicted, labels)
+    )
+    trials = []
+    for subject in np.unique(subjects):
+        own = subjects == subject
+        trials += calibration_trials(predicted[own], labels[own], sources[own], points)
+    if not trials:
+        raise GazekitError(
+            f"Nobody has more than {points:,} images, so none would be left to score. "
+            "Lower --calibration-points."
+        )
+    table = np.array(trials)
+    means = np.average(table[:, 1:], axis=0, weights=table[:, 0])
+    return CalibratedScore(points, len(trials) // DRAWS, *means.tolist())
+
+
+def calibration_trials(
+    predicted: FloatArray, labels: FloatArray, sources: np.ndarray, points: int
+) -> list[list[float]]:
+    """For each draw of one person's points: the samples scored, then `CalibratedScore`'s means.
+
+    Every sample cut from a point's image, such as its mirror image, is left unscored.
+    """
+    _, firsts, images = np.unique(sources, return_index=True, return_inverse=True)
+    rng, trials = np.random.default_rng(0), []
+    for _ in range(DRAWS if len(firsts) > points else 0):
+        chosen = rng.choice(len(firsts), points, replace=False)
+        correct = Correction.fit(predicted[firsts[chosen]], labels[firsts[chosen]])
+        scored = ~np.isin(images, chosen)
+        truths, both = labels[scored], np.stack([predicted[scored], correct(predicted[scored])])
+        biases_rad = wrap_rad(pitch_and_yaw_rad(both) - pitch_and_yaw_rad(truths)).mean(1)
+        errors_deg = angle_between_deg(both, truths).mean(1)
+        trials.append([scored.sum(), *errors_deg, *np.degrees(np.hypot(*biases_rad.T))])
+    return trials

@@ -1,0 +1,85 @@
+"""A trained model behind one call, and the form of it that runs an ONNX file without torch."""
+
+import json
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from gazedata.camera import Framing
+from gazedata.common.errors import GazekitError, missing_extra
+from gazedata.common.ownership import FileKind
+from gazedata.common.serialization import parse
+from gazedata.geometry import FloatArray
+
+METADATA_KEY, METADATA_VERSION = "gazekit", 1
+MAX_ONNX_BYTES = 2 * 1024**3
+# The metadata entry as protobuf writes it, after the weights.
+ONNX_FILE = FileKind("a model from `gazekit export`", rb'\n\x07gazekit\x12.{1,3}\{"model": ')
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    """What must travel with the weights. An ONNX file holds it as JSON, under `METADATA_KEY`."""
+
+    model: str
+    task: Literal["gaze", "head-pose"]
+    preset: str
+    framing: Framing
+    licences: tuple[str, ...]
+    rendered: bool
+    """Whether any of the training data was rendered."""
+    unknown_training_data: bool
+    weights_checksum: str
+    format_version: int = METADATA_VERSION
+
+
+class Backend(ABC):
+    metadata: ModelMetadata
+    inputs: Sequence[str]
+    """The batch fields that the model reads beside the images."""
+
+    def __call__(self, images: np.ndarray, **fields: np.ndarray) -> dict[str, FloatArray]:
+        """The model's named outputs for uint8 RGB crops (B, size, size, 3)."""
+        return self._run({"images": images} | {name: fields[name] for name in self.inputs})
+
+    @abstractmethod
+    def _run(self, arrays: dict[str, np.ndarray]) -> dict[str, FloatArray]: ...
+
+
+class OnnxBackend(Backend):
+    def __init__(self, content: bytes, path: Path) -> None:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        try:
+            import onnxruntime
+        except ImportError as error:
+            raise missing_extra("onnx", "Running an ONNX file", error) from None
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4  # Failures are raised, and need no second report.
+        # Idle threads would spin on the cores that the face finder needs next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+            options.intra_op_num_threads = int(threads)
+        try:
+            self._session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+            stored = self._session.get_modelmeta().custom_metadata_map[METADATA_KEY]
+            self.metadata = parse(ModelMetadata, json.loads(stored))
+        except Exception:  # onnxruntime's errors have no common base.
+            raise GazekitError(
+                f"{path} is not a whole ONNX file from `gazekit export`. Name such a file, or "
+                "a run's folder."
+            ) from None
+        if self.metadata.format_version > METADATA_VERSION:
+            raise GazekitError(f"{path} is from a newer gazekit. Upgrade this one.")
+        self.inputs = [node.name for node in self._session.get_inputs() if node.name != "images"]
+
+    def __repr__(self) -> str:
+        return f"OnnxBackend({self.metadata})"
+
+    def _run(self, arrays: dict[str, np.ndarray]) -> dict[str, FloatArray]:
+        pairs = zip(self._session.get_outputs(), self._session.run(None, arrays), strict=True)
+        return {node.name: values.astype(np.float64) for node, values in pairs}

@@ -1,0 +1,1 @@
+"""Tables, charts and pages of stored results. Nothing here runs a model."""
