@@ -1,7 +1,7 @@
 """The blocks that make up a page, and its rendering to HTML. Strings are text, never markup."""
 
 import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from pathlib import Path
@@ -99,3 +99,13 @@ def write_page(path: str | Path, page: Page) -> None:
     with writing(file):
         file.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(file, html)
+
+
+def format_table(table: Table, style: str, cell_text: Callable[[object], str]) -> str:
+    """In one of `tabulate`'s styles, with numbers to the right."""
+    from tabulate import tabulate
+
+    rows = [list(map(cell_text, row)) for row in table.rows]
+    aligns = ["right" if is_numeric else "left" for is_numeric in table.is_numeric]
+    header = list(map(cell_text, table.header))
+    return tabulate(rows, header, style, disable_numparse=True, colalign=aligns if rows else None)

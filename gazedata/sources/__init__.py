@@ -30,6 +30,18 @@ def dataset_name(typed: str) -> str:
     return match_name("dataset", typed, SOURCES)
 
 
+def source_of(family: str) -> type[Source]:
+    """The first source of a family of datasets or, for an unknown one, the defaults of all."""
+    return next(
+        (kind for kind in SOURCES.values() if getattr(kind, "family", "") == family), Source
+    )
+
+
+def has_two_gaze_conventions(family: str) -> bool:
+    framings = getattr(source_of(family), "framings", {})
+    return len({framing.gaze_labels for framing in framings.values()}) > 1
+
+
 def open_source(
     dataset: str, raw: Path, evaluation_lists: Path | None = None, **rig: Any
 ) -> Source:

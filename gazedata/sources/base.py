@@ -78,6 +78,14 @@ class Filtered(Exception):
     """The dataset's own rule leaves this frame out, for the reason given."""
 
 
+class GazeSubset(NamedTuple):
+    """Test samples that published tables score apart, by their gaze before normalizing."""
+
+    name: str
+    max_yaw_deg: float
+    definition: str
+
+
 class Source(ABC):
     """One raw format. It hides the format's quirks, and is sent to the worker processes."""
 
@@ -87,6 +95,11 @@ class Source(ABC):
     licence: str
     framings: Mapping[Preset, Framing]
     """The presets that it offers, the default first."""
+    task: ClassVar[str] = "gaze"
+    """What its labels are for."""
+    is_benchmark: ClassVar[bool] = False
+    """Whether papers report on it, so that it gets the paper's model and recipe by default."""
+    gaze_subsets: ClassVar[tuple[GazeSubset, ...]] = ()
     already_cut = False
     """Whether `load` returns a `Crop`."""
     follows_evaluation_lists = False

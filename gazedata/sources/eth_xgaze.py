@@ -13,6 +13,7 @@ from .hdf5 import Hdf5Source, gaze_from, head_from
 class EthXGaze(Hdf5Source):
     title = "ETH-XGaze"
     family = "eth-xgaze"
+    is_benchmark = True
     licence = "CC BY-NC-SA 4.0 with added terms: non-commercial research only"
     framings: Mapping[Preset, Framing] = {"normalized": Framing(correct_lens=False)}
     root_mark = r"train|test|test_person_specific/subject\d+\.h5"

@@ -7,7 +7,17 @@ import numpy as np
 from ..camera import Camera, Framing
 from ..geometry import FloatArray
 from ..normalize import Face
-from .base import ABSENT_SUBJECT, Entry, Frame, Preset, Skip, Source, SplitName, make_key
+from .base import (
+    ABSENT_SUBJECT,
+    Entry,
+    Frame,
+    GazeSubset,
+    Preset,
+    Skip,
+    Source,
+    SplitName,
+    make_key,
+)
 from .download import BadFile
 from .matlab import MatlabFile
 
@@ -27,6 +37,12 @@ TO_CAMERA_AXES = np.array([-1.0, -1.0, 1.0])
 class Gaze360(Source):
     title = "Gaze360"
     family = "gaze360"
+    is_benchmark = True
+    gaze_subsets = (
+        GazeSubset("all", 180, "every frame with a face"),
+        GazeSubset("front 180", 90, "gaze yaw within 90 degrees"),
+        GazeSubset("front-facing", 20, "gaze yaw within 20 degrees"),
+    )
     licence = "Gaze360 licence: research only, no redistribution, no commercial use of models"
     framings: Mapping[Preset, Framing] = {
         "normalized": Framing(width_mm=FACE_BOX_MM, below_center_mm=FACE_BOX_BELOW_CENTER_MM),

@@ -25,6 +25,7 @@ _PHOTO = re.compile(r"(AFW|HELEN|IBUG_image|LFPW_image_[a-z]+)_\d+", re.IGNORECA
 
 
 class _LargePose(Source):
+    task = "head-pose"
     licence = "no licence is published; assume research use only"
     framings: Mapping[Preset, Framing] = {
         "normalized": Framing(),

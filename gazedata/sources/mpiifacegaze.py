@@ -31,6 +31,7 @@ NOT_AS_PUBLISHED = (
 class MPIIFaceGaze(Source):
     title = "MPIIFaceGaze"
     family = "mpiigaze"
+    is_benchmark = True
     licence = "CC BY-NC-SA 4.0: non-commercial scientific use only"
     framings: Mapping[Preset, Framing] = {
         "normalized": Framing(),

@@ -73,7 +73,7 @@ class Predictor:
     def video(self) -> Callable[[Image], list[Prediction]]:
         """A function for the frames of one video, which follows faces from frame to frame."""
         track = Tracker(self.finder)
-        return lambdan image: self.from_landmarks(image, track(_checked(image)))
+        return lambda image: self.from_landmarks(image, track(_checked(image)))
 
     def from_landmarks(self, image: Image, found: Sequence[Landmarks]) -> list[Prediction]:
         camera = self.camera(image)
