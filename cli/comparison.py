@@ -35,11 +35,12 @@ class CommaList(click.ParamType):
     "--out", type=PATH, required=True, metavar="DIR", help="For the folds and the report."
 )
 @gaze_model_options
+@click.option("--k", type=int, metavar="N", help="N folds of whole subjects.  [default: one each]")
 @click.option(
     "--folds",
     type=CommaList(click.STRING),
     metavar="p00,p01",
-    help="Only these, by subject or by number from 0. Jobs may share --out.  [default: all]",
+    help="Only these, by name or by number from 0. Jobs may share --out.  [default: all]",
 )
 @click.option(
     "--seeds",
@@ -57,7 +58,7 @@ def crossval(
     devices: int | None,
     **options: Any,
 ) -> None:
-    """Leave one person out: train and score every fold.
+    """Cross-validate by subject: train and score every fold.
 
     The folds are the subjects of the first --shards, and the report goes into --out.
     Run again, the command resumes.

@@ -125,6 +125,8 @@ def export(run: Path, file: Path) -> None:
     import gazetrain
 
     exported = gazetrain.export(run, file)
+    if exported.metadata.failure:
+        click.echo(exported.metadata.failure)
     click.echo(
         f"Wrote {file}: {exported.metadata.model}, {file.stat().st_size / 1e6:,.1f} MB, "
         f"within {exported.difference_deg:.1g} deg of torch"
@@ -143,6 +145,8 @@ def _load(model: Path, outputs: list[Path | None], options: dict[str, Any]) -> "
     require_apart((path for path in outputs if path and not path.is_dir()), read)
     given = {name: value for name, value in options.items() if value is not None}
     predictor = gazetrain.load_predictor(model, **given)
+    if failure := predictor.backend.metadata.failure:
+        note(failure)
     if predictor.backend.metadata.rendered:
         note("This model was trained on rendered faces: do not trust it on real people.")
     if options["screen"] and not (options["camera"] or options["fov_deg"]):

@@ -77,8 +77,19 @@ def _as_click_errors() -> Iterator[None]:
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="gazekit", prog_name="gazekit")
-def gazekit() -> None:
+@click.option(
+    "--plugin",
+    "plugins",
+    multiple=True,
+    metavar="FILE.py|MODULE",
+    help="Import your own models, losses or datasets. Repeatable; also $GAZEKIT_PLUGINS.",
+)
+def gazekit(plugins: tuple[str, ...]) -> None:
     """3D gaze estimation, from raw dataset downloads to trustworthy results."""
+    if plugins or os.environ.get("GAZEKIT_PLUGINS"):
+        from gazedata import load_plugins
+
+        load_plugins(*plugins)
 
 
 @gazekit.result_callback()

@@ -15,15 +15,20 @@ from .output import example, print_next, print_table
 def models(size_px: int, as_json: bool) -> None:
     """List the gaze models. Each has its parameters, and its multiply-adds for one face."""
     from gazedata.common.serialization import to_json
-    from gazetrain.models import MODELS
-    from gazetrain.models.cost import model_cost
+    from gazetrain.models import all_models
+    from gazetrain.models.base import check_size
+    from gazetrain.models.cost import known_cost
 
-    costs = {name: model_cost(config, size_px) for name, config in MODELS.items()}
+    check_size(size_px)
+    costs = {name: known_cost(config, size_px) for name, config in all_models().items()}
     if as_json:
         click.echo(to_json(costs, indent=2))
         return
-    rows = []
+    rows: list[tuple[str, int | None, float | None]] = []
     for name, cost in costs.items():
+        if cost is None:
+            rows.append((name, None, None))
+            continue
         rows.append((name, cost.parameters, cost.multiply_adds / 1e9))
         if cost.parameters_without_head_trunk != cost.parameters:
             without = (

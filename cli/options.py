@@ -1,5 +1,6 @@
 """Options that several commands share, so that they mean the same in each."""
 
+import tomllib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -70,7 +71,8 @@ gaze_model_options = together(
     click.option(
         "--model",
         metavar="NAME",
-        help="See `gazekit models`.  [default: three-branch; for custom data, eye-band]",
+        help="See `gazekit models`, or timm/NAME.  "
+        "[default: three-branch; for custom data, eye-band]",
     ),
     click.option(
         "--head",
@@ -81,15 +83,41 @@ gaze_model_options = together(
 )
 
 
+def _parse_settings(
+    ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]
+) -> dict[str, Any]:
+    """A value is read as TOML or, if it is none, as a word."""
+    settings = {}
+    for key, equals, value in (text.partition("=") for text in texts):
+        if not (equals and key.strip()):
+            raise click.BadParameter(f"{key!r} is not KEY=VALUE, such as weight_decay=0.05.")
+        try:
+            settings[key.strip()] = tomllib.loads(f"value = {value}")["value"]
+        except (ValueError, RecursionError):
+            settings[key.strip()] = value.strip()
+    return settings
+
+
 def training_options(recipes: str) -> Decorator:
     return together(
         click.option("--recipe", metavar="NAME", help=recipes),
-        click.option("--epochs", type=int, help="Passes over the data.  [default: the recipe's]"),
+        click.option(
+            "--epochs",
+            type=int,
+            help="Passes over the data; more extend a finished run.  [default: the recipe's]",
+        ),
         click.option("--batch-size", type=int, help="Faces a step.  [default: the recipe's]"),
         click.option("--lr", type=float, help="The peak learning rate.  [default: the recipe's]"),
         click.option("--seed", type=int, help="For the weights and the order.  [default: 0]"),
         device_option,
         click.option("--config", type=PATH, metavar="FILE.toml", help="Every other setting."),
+        click.option(
+            "--set",
+            multiple=True,
+            metavar="KEY=VALUE",
+            callback=_parse_settings,
+            help="Any --config key, such as augmentation.mirror=true. Repeatable.",
+        ),
     )
 
 

@@ -53,6 +53,8 @@ def print_table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> None
 
 def print_next(*words: object) -> None:
     """Suggest the command that comes next, ready to paste."""
+    plugins = click.get_current_context().find_root().params.get("plugins", ())
+    words = (*(word for plugin in plugins for word in ("--plugin", plugin)), *words)
     click.echo(f"Next: gazekit {shlex.join(map(str, words))}")
 
 

@@ -19,7 +19,7 @@ from .output import example, print_next
 if TYPE_CHECKING:
     from gazetrain import Run
 
-GAZE_RECIPES = "paper or strong.  [default: paper; for eye-band, strong]"
+GAZE_RECIPES = "paper, strong or the model's own.  [default: paper, if the model has one]"
 
 
 @click.command(epilog=example("gazekit pretrain-head --shards shards/300wlp"))
@@ -54,7 +54,7 @@ def pretrain_head(shards: tuple[str, ...], out: Path, devices: int | None, **opt
     import gazetrain
 
     _print_result(gazetrain.pretrain_head(shards, out, **options))
-    print_next("train", "--shards", "GAZE_SHARDS", "--head", out)
+    print_next("train", "--shards", "GAZE_SHARDS", *(["--head", out] * (out != Path("runs/head"))))
 
 
 @click.command(epilog=example("gazekit train --shards shards/mpii --test-subject p00"))
@@ -66,6 +66,9 @@ def pretrain_head(shards: tuple[str, ...], out: Path, devices: int | None, **opt
     multiple=True,
     metavar="ID",
     help="Train on everyone else. Repeat it for several.",
+)
+@click.option(
+    "--val-subject", multiple=True, metavar="ID", help="Choose the epoch on these. Repeatable."
 )
 @validation_options
 @training_options(GAZE_RECIPES)

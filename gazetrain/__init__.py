@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .data.dataset import open_dataset as open_dataset
     from .evaluation.compare import Comparison as Comparison
     from .evaluation.compare import compare as compare
     from .evaluation.evaluate import evaluate as evaluate
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from .inference.predict import predict as predict
     from .inference.predictor import Prediction as Prediction
     from .inference.predictor import Predictor as Predictor
+    from .inference.predictor import load_backend as load_backend
     from .inference.predictor import load_predictor as load_predictor
     from .runs.imported import import_weights as import_weights
     from .runs.run import Run as Run
@@ -34,6 +36,8 @@ _HOMES = {
     "export": ".inference.export",
     "import_weights": ".runs.imported",
     "load_predictor": ".inference.predictor",
+    "load_backend": ".inference.predictor",
+    "open_dataset": ".data.dataset",
     "open_run": ".runs.run",
     "predict": ".inference.predict",
     "pretrain_head": ".training.train",

@@ -25,7 +25,8 @@ class Faces:
     """Tensors by name, with one row for each face.
 
     `images` is (B, size, size, 3) uint8 RGB. A model gets that and the `FIELDS` that it lists in
-    its `inputs`. A loss gets every field, with NaN where a label is unknown.
+    its `inputs`. A loss gets every field, with NaN where a label is unknown. It also gets `subject`
+    and `dataset`, which number each face's person and `--shards` from 0, and the scalar `step`.
     """
 
     def __init__(
@@ -55,6 +56,23 @@ class Faces:
         """The images, their cached features and these fields, so that a model cannot see labels."""
         kept = ("images", "trunk_features", *names)
         return Faces(**{name: tensor for name, tensor in vars(self).items() if name in kept})
+
+
+def check_images(images: Any, size_px: int | None = None) -> None:
+    """Refuse an array or a tensor that is not a batch of uint8 RGB crops, of that size if given."""
+    shape, side = tuple(images.shape), size_px or "size"
+    if len(shape) != 4 or shape[3] != 3:
+        is_channels_first = len(shape) == 4 and shape[1] == 3
+        remedy = "Move the channels last." if is_channels_first else "Stack the RGB crops."
+    elif not str(images.dtype).endswith("uint8"):
+        remedy = "Pass the pixels from 0 to 255: the model scales them itself."
+    elif size_px and shape[1:3] != (size_px, size_px):
+        remedy = f"Normalize the faces with --size {size_px}."
+    else:
+        return
+    raise UsageError(
+        f"The model takes uint8 images (B, {side}, {side}, 3), not {images.dtype} {shape}. {remedy}"
+    )
 
 
 class Warp(NamedTuple):

@@ -1,7 +1,7 @@
 """What a user can set for training: the recipe, the run-time settings, and how they are given."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, TypeVar
@@ -15,7 +15,8 @@ Precision = Literal["auto", "float32", "bfloat16"]
 
 MAX_EPOCHS, MAX_BATCH = 100_000, 65_536
 MIN_STEPS, MIN_BATCH, MAX_ADDED_EPOCHS = 1000, 16, 100
-_MAX_AUGMENTATION = {"shift": 0.5, "zoom": 0.5, "roll_deg": 180, "color": 1, "blur": 1, "light": 1}
+_MAX_AUGMENTATION = {"shift": 0.5, "zoom": 0.5, "stretch": 0.5, "roll_deg": 180}
+_MAX_AUGMENTATION |= dict.fromkeys(["color", "blur", "light", "glare", "noise"], 1)
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,11 @@ class Augmentation:
     """The fraction of the faces that are blurred."""
     light: float = 0.0
     """The logarithm of the gamma, and of a gain that varies smoothly across the face."""
+    stretch: float = 0.0
+    """A change of height alone, which stands for other shapes of face and eye."""
+    glare: float = 0.0
+    """Bright patches, as from glasses. Like `noise`, it is a fraction of white."""
+    noise: float = 0.0
 
     def __post_init__(self) -> None:
         for name, most in _MAX_AUGMENTATION.items():
@@ -53,8 +59,8 @@ class Recipe:
     lr: float
     betas: tuple[float, float] = (0.9, 0.95)
     weight_decay: float = 0.0
-    loss: str = "l1"
-    """A name in `LOSSES`, or "own" for the model's."""
+    loss: str = "auto"
+    """A name in `LOSSES`, or "own" for the model's. "auto" is that if it has one, else "l1"."""
     warmup: float = 0.0
     decay: Literal["none", "steps", "cosine"] = "none"
     decay_start: float = 1.0
@@ -64,6 +70,16 @@ class Recipe:
     average: float = 0.0
     """The saved model is a moving average (EMA) of the weights over this fraction of the run."""
     augmentation: Augmentation = field(default_factory=Augmentation)
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    """The first of `betas` is SGD's momentum."""
+    accumulation_steps: int = 1
+    """Each batch goes through the model in so many parts, to save memory."""
+    clip_norm: float = 0.0
+    """The largest norm of the gradient, or 0 for no clipping."""
+    patience: int = 0
+    """Stop after so many epochs without a lower validation error, or 0 for never."""
+    data_fraction: float = 1.0
+    """Of each training subject's samples."""
 
     def __post_init__(self) -> None:
         rules = {
@@ -72,6 +88,9 @@ class Recipe:
             "lr must be above 0": 0 < self.lr < math.inf,
             "betas must be at least 0 and below 1": all(0 <= beta < 1 for beta in self.betas),
             "decay_every must be above 0": self.decay_every > 0,
+            "accumulation_steps must be at least 1": self.accumulation_steps >= 1,
+            "clip_norm and patience must be 0 or more": self.clip_norm >= 0 and self.patience >= 0,
+            "data_fraction must be above 0 and at most 1": 0 < self.data_fraction <= 1,
         }
         for name in ("weight_decay", "warmup", "decay_start", "decay_factor", "average"):
             rules[f"{name} must be from 0 to 1"] = 0 <= getattr(self, name) <= 1
@@ -96,7 +115,8 @@ class Recipe:
 
     def strengthened(self) -> Self:
         """The "strong" form of a paper's recipe: the same steps, put to better use."""
-        return replace(self, loss="angular", decay="cosine", average=0.05, augmentation=REAL_FACES)
+        loss = "auto" if self.loss == "auto" else "angular"
+        return replace(self, loss=loss, decay="cosine", average=0.05, augmentation=REAL_FACES)
 
     def for_samples(self, samples: int, fixed: Collection[str] = ()) -> Self:
         """With enough steps for a small set: by smaller batches first, then by more epochs."""
@@ -135,6 +155,7 @@ class RuntimeConfig:
     memory_gib: float | None = None
     """For decoded images."""
     checkpoint_every_s: float = 300.0
+    tensorboard: bool = True
 
     def __post_init__(self) -> None:
         if self.threads is not None and not 1 <= self.threads <= 256:
@@ -154,6 +175,10 @@ class TrainingOptions(TypedDict, total=False):
     device: str | None
     config: str | Path | Mapping[str, Any] | None
     """A TOML file, or its content as a dictionary."""
+    set: Mapping[str, Any] | None
+    """Keys of `config` that win over it, such as {"augmentation.mirror": True}."""
+    callbacks: Sequence[Callable[[Any], object]] | None
+    """Each is called with a `Progress` for every step and every epoch."""
 
 
 @dataclass(frozen=True)
@@ -168,22 +193,26 @@ class TrainConfig:
     model: dict[str, Any]
     overrides: tuple[str, ...]
     """The names of the given options that replace a default model, head branch or recipe."""
+    callbacks: tuple[Callable[[Any], object], ...] = ()
 
     @classmethod
     def of(cls, options: TrainingOptions, **others: object) -> Self:
         """`others` are options that the caller handles itself."""
         _refuse_unknown(options, TrainingOptions.__annotations__, "option")
-        given = {name: value for name, value in options.items() if value is not None}
-        config = given.pop("config", {})
+        given: dict[str, Any] = {
+            name: value for name, value in options.items() if value is not None
+        }
+        config, callbacks = given.pop("config", {}), given.pop("callbacks", ())
         values = dict(config if isinstance(config, Mapping) else read_toml(Path(str(config))))
+        for key, value in given.pop("set", {}).items():
+            table, _, name = key.rpartition(".")
+            values |= {table: {**_table(values, table), name: value}} if table else {name: value}
         values |= given
         runtime_keys, recipe_keys = _names(RuntimeConfig), _names(Recipe)
         _refuse_unknown(values, ["recipe", "seed", "model", *recipe_keys, *runtime_keys], "setting")
 
-        tables: dict[str, Any] = {name: values.pop(name, {}) for name in ("augmentation", "model")}
-        for name, table in tables.items():
-            if not isinstance(table, Mapping):
-                raise UsageError(f"In the config, {name} is a table: put its keys under [{name}].")
+        tables: dict[str, Any] = {name: _table(values, name) for name in ("augmentation", "model")}
+        recipe_keys.remove("augmentation")
         overrides = [name for name, value in others.items() if value is not None]
         overrides += [name for name in ("recipe", *recipe_keys) if name in values]
         overrides += [f"{name}.{key}" for name, table in tables.items() for key in table]
@@ -194,6 +223,7 @@ class TrainConfig:
             runtime=updated(RuntimeConfig(), runtime, "setting"),
             recipe={key: values[key] for key in recipe_keys if key in values},
             overrides=tuple(overrides),
+            callbacks=tuple(callbacks),
             **tables,
         )
 
@@ -215,6 +245,12 @@ def updated(instance: Dataclass, changes: Mapping[str, Any], what: str) -> Datac
         return parse(type(instance), asdict(instance) | dict(changes))  # type: ignore[call-overload]
     except ValueError as error:
         raise UsageError(f"Wrong value for the {what} {error}.") from None
+
+
+def _table(values: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    if not isinstance(table := values.get(name, {}), Mapping):
+        raise UsageError(f"In the config, {name} is a table: put its keys under [{name}].")
+    return table
 
 
 def _names(instance: Any) -> list[str]:

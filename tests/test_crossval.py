@@ -164,7 +164,7 @@ def test_a_seed_is_added_later_and_marked_until_all_its_folds_are_done(shards, w
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"epochs": 2}, "epochs was 1, and is now 2"),
+        ({"lr": 0.5}, "lr was 0.0002, and is now 0.5"),
         ({"model": "gazetr-conv"}, 'model was "three-branch-small", and is now "gazetr-conv"'),
     ],
 )

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..common.errors import GazekitError, UsageError, counted, shortlist
 from ..common.files import lock_output_dir, write_atomically, write_csv
+from ..common.plugins import code_checksums
 from ..common.serialization import dump_json
 from ..common.signals import deferred_interrupts
 from ..common.workers import library_versions, worker_pool
@@ -144,6 +145,7 @@ def normalize_dataset(
 
     with lock_output_dir(folder, MANIFEST_NAME, JOURNAL_NAME):
         journal, versions = Journal(folder, info, settings), library_versions()
+        versions |= code_checksums([type(source)])  # An edited plugin rebuilds its shards.
         current = journal.current_shards()
         if not prune:
             _refuse_other_subjects(folder, current, plan)

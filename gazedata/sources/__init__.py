@@ -6,6 +6,7 @@ from typing import Any
 
 from ..common.errors import GazekitError, UsageError, match_name, shortlist
 from ..common.ownership import SYNTH_MARKER_NAME
+from ..common.plugins import discover
 from . import eth_xgaze, gaze360, gazehub, large_pose, mpii_normalized
 from .base import Source
 from .custom import Custom
@@ -27,6 +28,8 @@ SEARCH_DEPTH = 2
 
 def dataset_name(typed: str) -> str:
     """The key in `SOURCES`, whatever the letter case and the hyphens."""
+    if typed not in SOURCES:
+        discover("gazekit.sources", SOURCES)
     return match_name("dataset", typed, SOURCES)
 
 

@@ -10,22 +10,24 @@ from gazedata.geometry import axis_rotation
 from ..batch import FIELDS, Faces, Warp
 from ..config import Augmentation
 
-_LIGHT_GRID = 7
+_LIGHT_GRID, _GLARE_GRID = 7, 16
 
 
 def draw_changes(random: np.random.Generator, count: int) -> np.ndarray:
     """The random numbers for `augment`: a row for each face, so that ranks can divide them."""
-    # In two blocks, so that a run without `light` resumes with the draws that it began with.
-    return np.hstack([random.uniform(-1, 1, (count, n)) for n in (13, 1 + _LIGHT_GRID**2)])
+    # In blocks, so that a new kind of change leaves the draws of earlier recipes as they were.
+    blocks = (13, 1 + _LIGHT_GRID**2, 3 + _GLARE_GRID**2)
+    return np.hstack([random.uniform(-1, 1, (count, size)) for size in blocks])
 
 
 def augment(batch: Faces, amounts: Augmentation, draws: np.ndarray) -> Faces:
     if amounts == Augmentation():
         return batch
     device = batch.images.device
-    mirror, roll, zoom, shift, brightness, gains, tones, blur, light = np.split(
-        draws, [1, 2, 3, 5, 6, 9, 11, 13], axis=1
+    *usual, light, stretch, noise, glare = np.split(
+        draws, np.cumsum([1, 1, 1, 2, 1, 3, 2, 2, 1 + _LIGHT_GRID**2, 1, 1]), axis=1
     )
+    mirror, roll, zoom, shift, brightness, gains, tones, blur = usual
 
     def send(values: np.ndarray) -> Tensor:
         tensor = torch.tensor(values, dtype=torch.float32)
@@ -35,6 +37,7 @@ def augment(batch: Faces, amounts: Augmentation, draws: np.ndarray) -> Faces:
     rotation = axis_rotation("z", np.radians(amounts.roll_deg * roll[:, 0])) * flip[:, None, :]
     # Where each point goes, with the crop running from -1 to 1, and where each comes from.
     forward = rotation[:, :2, :2] * (1 + amounts.zoom * zoom[..., None])
+    forward[:, :, 1] *= 1 + amounts.stretch * stretch
     shift = 2 * amounts.shift * shift[..., None]
     backward = np.linalg.inv(forward)
 
@@ -49,6 +52,13 @@ def augment(batch: Faces, amounts: Augmentation, draws: np.ndarray) -> Faces:
         pixels = _relight(pixels, send(np.exp(amounts.light * light)))
     if amounts.blur:
         pixels = _blur(pixels, send(np.abs(blur[:, 0]) * (np.abs(blur[:, 1]) < amounts.blur)))
+    if amounts.glare:
+        patches = 255 * amounts.glare * np.abs(glare[:, :1]) * (2 * glare[:, 1:] - 1).clip(min=0)
+        pixels += _spread(send(patches), _GLARE_GRID, pixels)
+    if amounts.noise:
+        pixels += (
+            torch.randn_like(pixels[:, :1]) * send(255 * amounts.noise * noise)[..., None, None]
+        )
     images = pixels.permute(0, 2, 3, 1).round().clamp(0, 255).to(torch.uint8).contiguous()
 
     warp = Warp(send(rotation), send(flip), send(forward), send(shift), images.shape[1])
@@ -70,11 +80,15 @@ def _recolor(pixels: Tensor, gains: Tensor, contrast_and_saturation: Tensor) -> 
 
 def _relight(pixels: Tensor, factors: Tensor) -> Tensor:
     """Each face's `factors` are a gamma, and then a coarse grid of gains."""
-    gammas, gains = factors[:, :1, None, None], factors[:, 1:].unflatten(1, (1, _LIGHT_GRID, -1))
-    gains = F.interpolate(gains, pixels.shape[2:], mode="bilinear")
+    gammas, gains = factors[:, :1, None, None], _spread(factors[:, 1:], _LIGHT_GRID, pixels)
     # Relative to the largest gain, so that no skin is clipped to white.
     gains = gains * (255 / gains.amax((2, 3), keepdim=True))
     return (pixels / 255).clamp_(min=1e-4).log_().mul_(gammas).exp_().mul_(gains)
+
+
+def _spread(values: Tensor, side: int, pixels: Tensor) -> Tensor:
+    """A square grid of values for each face, interpolated over its pixels."""
+    return F.interpolate(values.unflatten(1, (1, side, side)), pixels.shape[2:], mode="bilinear")
 
 
 def _blur(pixels: Tensor, strength: Tensor) -> Tensor:

@@ -4,26 +4,33 @@ import bisect
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
+import torch.utils.data
 from numpy.typing import NDArray
 
 from gazedata.camera import Framing
-from gazedata.common.errors import GazekitError
+from gazedata.common.errors import GazekitError, UsageError
 from gazedata.common.serialization import differences
 from gazedata.geometry import FloatArray
 from gazedata.images import Image
 from gazedata.normalize import Labels, gaze_as
-from gazedata.shards.index import Mask, Shards
+from gazedata.shards.index import Mask, Shards, open_shards
 from gazedata.shards.manifest import OPTIONAL_LABELS
+from gazedata.shards.people import People
 
+from ..batch import FIELDS, read_fields
 from ..models.eyes import LEFT_EYE_MM
+from ..runs.lineage import has_raw_hashes
 
 Indices = NDArray[np.int64]
 
 
-class GazeDataset:
+class GazeDataset(torch.utils.data.Dataset):
     average_eyes = False
     """Whether a face without eye centres gets those of an average face."""
 
@@ -33,6 +40,29 @@ class GazeDataset:
 
     def __len__(self) -> int:
         return self._starts[-1]
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        """A sample as arrays that a plain `DataLoader` stacks. Unknown labels are NaN."""
+        index = range(len(self))[index]
+        image, labels = self.example(index)
+        fields = read_fields([labels], (), FIELDS) | self.identities(np.array([index]))
+        return {"images": image} | {name: values[0] for name, values in fields.items()}
+
+    @cached_property
+    def subjects(self) -> list[tuple[int, str]]:
+        """What a batch's `subject` numbers stand for: a dataset's number, and a name in it."""
+        return [(n, name) for n, shards in enumerate(self.datasets) for name in shards.subjects()]
+
+    @cached_property
+    def _subject_numbers(self) -> Indices:
+        numbers = {subject: number for number, subject in enumerate(self.subjects)}
+        each = ((n, name) for n, shards in enumerate(self.datasets) for name in shards.subject_of)
+        return np.fromiter(map(numbers.__getitem__, each), np.int64, len(self))
+
+    def identities(self, indices: Indices) -> dict[str, Indices]:
+        """The numbers of these samples' subjects and datasets."""
+        datasets = np.searchsorted(self._starts, indices, side="right") - 1
+        return {"subject": self._subject_numbers[indices], "dataset": datasets}
 
     def indices(self, masks: Iterable[Mask]) -> Indices:
         """Of the chosen samples, given one mask for each dataset."""
@@ -61,6 +91,15 @@ class GazeDataset:
                     "none. Use shards that have them, or a model that does without."
                 )
 
+    def outdated(self) -> list[str]:
+        """A sentence for each custom dataset whose head poses came from a wrong fit."""
+        return [
+            f"{shards.folder} has the head poses of gazekit 0.1.0, which are often 15 degrees off. "
+            "Run its `gazekit normalize` command again."
+            for shards in self.datasets
+            if shards.manifest.dataset.name == "custom" and not has_raw_hashes(shards)
+        ]
+
     def mismatches(self) -> list[str]:
         """A sentence for each dataset that was not cropped and labelled the model's way."""
         notes, template = [], "{name} is {first} there and {second} in the model"
@@ -71,6 +110,31 @@ class GazeDataset:
                     "are converted to the model's; roll and lens correction stay as they are."
                 )
         return notes
+
+
+def open_dataset(
+    shards: str | Path,
+    *,
+    split: str | None = None,
+    subjects: str | Iterable[str] | None = None,
+    exclude_subjects: str | Iterable[str] = (),
+) -> torch.utils.data.Subset:
+    """The samples of a shard folder, for your own `DataLoader`.
+
+    Unless `split` or `subjects` names them, the people of an official test split are left out.
+    Excluding a subject also excludes anyone who shares an image with them.
+    """
+    opened = open_shards(shards)
+    chosen = np.ones(len(opened), bool) if split is None else opened.of_split(split)
+    chosen &= True if subjects is None else opened.of_subjects(subjects)
+    excluded = opened.of_subjects(exclude_subjects)
+    if split != "test" and subjects is None:
+        excluded |= opened.of_split("test")
+    chosen &= ~People([opened]).all_samples([excluded])[0]
+    if not chosen.any():
+        raise UsageError(f"No sample of {opened.folder} is in that split and of those subjects.")
+    dataset = GazeDataset([opened], opened.manifest.settings.framing)
+    return torch.utils.data.Subset(dataset, np.flatnonzero(chosen).tolist())
 
 
 def _to_px(from_face_center_mm: FloatArray, framing: Framing) -> FloatArray:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gazedata.common.workers import available_cores
 
-from ..batch import Faces, read_fields
+from ..batch import FIELDS, Faces, read_fields
 from .dataset import GazeDataset, Indices
 
 if TYPE_CHECKING:
@@ -46,14 +46,15 @@ class BatchLoader:
         device: torch.device,
         fields: Sequence[str] = (),
         *,
-        optional_fields: Sequence[str] = (),
+        whole: bool = False,
         features: "FeatureCache | None" = None,
         threads: int | None = None,
         memory_bytes: int = 0,
         max_scan_batch: int | None = None,
     ) -> None:
+        """Every face must have the `fields`. A `whole` batch has all that a loss may read."""
         self._dataset, self.device, self._fields = dataset, device, fields
-        self._optional_fields, self._features = optional_fields, features
+        self._whole, self._features = whole, features
         self._memory_bytes = memory_bytes
         self._threads = threads or min(available_cores(), MAX_DEFAULT_THREADS)
         self._max_scan_batch = max_scan_batch
@@ -93,7 +94,8 @@ class BatchLoader:
 
     def _decode(self, indices: Indices) -> Faces:
         images, labels = zip(*map(self._dataset.example, indices.tolist()), strict=True)
-        arrays = read_fields(labels, self._fields, self._optional_fields)
+        arrays = read_fields(labels, self._fields, FIELDS if self._whole else ())
+        arrays |= self._dataset.identities(indices) if self._whole else {}
         arrays |= {"trunk_features": self._features(indices)} if self._features else {}
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
         batch = Faces(torch.from_numpy(np.stack(images)), **tensors)

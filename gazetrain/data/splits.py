@@ -1,8 +1,9 @@
 """Who trains, who validates and who may be scored. Every split is by person."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -36,6 +37,21 @@ class Split:
     def training_samples(self) -> int:
         return int(sum(map(np.count_nonzero, self.training)))
 
+    def sampled(self, fraction: float) -> "Split":
+        """With that fraction of each training subject's samples. A larger one holds a smaller."""
+        if fraction == 1:
+            return self
+        random, training = np.random.default_rng(0), []
+        for shards, mask in zip(self.datasets, self.training, strict=True):
+            by_subject, kept = defaultdict(list), np.zeros_like(mask)
+            for index in random.permutation(len(mask)):
+                if mask[index]:
+                    by_subject[shards.subject_of[index]].append(index)
+            for own in by_subject.values():
+                kept[own[: max(round(fraction * len(own)), 2)]] = True
+            training.append(kept)
+        return replace(self, training=training)
+
     def lineage(self) -> Lineage:
         roles: dict[Role, Masks] = {"trained": self.training, "validated": self.validation}
         exposures = (
@@ -58,45 +74,58 @@ def labelled(shards: Shards, label: str) -> Mask:
 
 
 class Splitter:
-    """Splits the labelled samples of `parts`. `upstream` is what the starting weights have seen."""
+    """Splits the samples with a `label`. `upstream` is what the starting weights have seen."""
 
     def __init__(
         self,
         datasets: Sequence[Shards],
         label: str,
         upstream: Lineage,
-        validation_parts: Sequence[Shards] = (),
+        validation_sets: Sequence[Shards] = (),
     ) -> None:
         _refuse_overlap(datasets)
-        _refuse_overlap(validation_parts)
-        self._parts, self._has_validation_parts = (
-            [*datasets, *validation_parts],
-            bool(validation_parts),
+        _refuse_overlap(validation_sets)
+        self._datasets, self._has_validation_sets = (
+            [*datasets, *validation_sets],
+            bool(validation_sets),
         )
-        self._may_train = [np.full(len(p), n < len(datasets)) for n, p in enumerate(self._parts)]
-        self._labelled = [labelled(part, label) for part in self._parts]
-        self._whole = People(self._parts).all_samples
-        self._seen = self._whole([upstream.seen_samples(part) for part in self._parts])
-        self._trained = self._whole([upstream.seen_samples(p, "trained") for p in self._parts])
+        self._may_train = [np.full(len(p), n < len(datasets)) for n, p in enumerate(self._datasets)]
+        self._labelled = [labelled(part, label) for part in self._datasets]
+        self._whole = People(self._datasets).all_samples
+        self._seen = self._whole([upstream.seen_samples(part) for part in self._datasets])
+        self._trained = self._whole([upstream.seen_samples(p, "trained") for p in self._datasets])
 
-    def split(self, test_subjects: Sequence[str] = (), validate: bool = True) -> Split:
+    def split(
+        self,
+        test_subjects: Sequence[str] = (),
+        validate: bool = True,
+        val_subjects: Sequence[str] = (),
+    ) -> Split:
         """With `validate`, some people choose the epoch. An official test split is never used."""
         names, testers = self.find_test_subjects(test_subjects)
-        official_test = self._whole([part.of_split("test") for part in self._parts])
+        official_test = self._whole([part.of_split("test") for part in self._datasets])
         usable = _without(_without(self._labelled, testers), official_test)
-        if self._has_validation_parts:
+        if self._has_validation_sets:
             held_out, protocol = self._given_validation(usable), "validating on --val-shards"
+        elif val_subjects:
+            held_out = self._named_validation(val_subjects, usable)
+            protocol = f"validating on {shortlist(self._names(held_out), 3)}"
         elif validate:
             held_out, protocol = self._own_validation(usable)
         else:
             held_out, protocol = _without(usable, usable), "with no validation"
+        tested = [p.among_subjects(names) | p.of_split("test") for p in self._datasets]
+        if linked := sorted(
+            set(self._names(_without(self._labelled, usable))) - set(self._names(tested))
+        ):
+            protocol += f" ({shortlist(linked)} left out too: same name or image as a test subject)"
         if names:
             protocol = f"leaving out {shortlist(names)}, {protocol}"
         training = _without(_within(usable, self._may_train), held_out)
-        split = Split(self._parts, training, _within(usable, held_out), protocol, names)
+        split = Split(self._datasets, training, _within(usable, held_out), protocol, names)
         if split.training_samples < 2:
             raise GazekitError(
-                f"{shortlist(str(part.folder) for part in self._parts)}: fewer than 2 samples are "
+                f"{shortlist(str(part.folder) for part in self._datasets)}: fewer than 2 samples are "
                 f"left to train on, {protocol} and without any test split. Subjects who share an "
                 "image count as one person. Normalize more subjects."
             )
@@ -104,22 +133,32 @@ class Splitter:
 
     def find_test_subjects(self, typed: Sequence[str]) -> tuple[tuple[str, ...], Masks]:
         """Their stored names and all their samples. The starting weights must not know them."""
-        names = set()
-        for subject in typed:
-            found = (
-                p.subject_named(subject) for p in self._parts if p.among_subjects(subject).any()
-            )
-            if (name := next(found, None)) is None:
-                known = {name for part in self._parts for name in part.subjects()}
-                raise unknown_name("subject", subject, sorted(known))
-            names.add(name)
-        testers = self._whole([part.among_subjects(typed) for part in self._parts])
+        names, testers = self._find(typed)
         if seen := self._names(_within(testers, self._seen)):
             raise GazekitError(
                 f"{shortlist(seen)} cannot be a test subject: the weights from --head or --init "
                 "have already seen them. Start from weights that were trained on other people."
             )
-        return tuple(sorted(names)), testers
+        return names, testers
+
+    def _find(self, typed: Sequence[str]) -> tuple[tuple[str, ...], Masks]:
+        names = set()
+        for subject in typed:
+            having = [shards for shards in self._datasets if shards.among_subjects(subject).any()]
+            if not having:
+                known = {name for shards in self._datasets for name in shards.subjects()}
+                raise unknown_name("subject", subject, sorted(known))
+            names.add(str(having[0].subject_named(subject)))
+        return tuple(sorted(names)), self._whole([s.among_subjects(typed) for s in self._datasets])
+
+    def _named_validation(self, typed: Sequence[str], usable: Masks) -> Masks:
+        held_out = _within(self._find(typed)[1], self._labelled)
+        if taken := self._names(_without(held_out, _without(usable, self._trained))):
+            raise UsageError(
+                f"{shortlist(taken)} cannot validate: they are test subjects, or the starting "
+                "weights were trained on them. Name another --val-subject."
+            )
+        return held_out
 
     def _given_validation(self, usable: Masks) -> Masks:
         """The official validation split of --val-shards, or else all but its test subjects."""
@@ -154,7 +193,7 @@ class Splitter:
         held_out = self._whole(
             [
                 part.among_subjects(s[2] for s in lots[:count] if s == _subject(part, s[2]))
-                for part in self._parts
+                for part in self._datasets
             ]
         )
         if _any(held_out) and _any(_without(usable, held_out)):
@@ -162,10 +201,10 @@ class Splitter:
         return _without(usable, usable), "with no validation, since no unseen subject can be spared"
 
     def _official_validation(self, masks: Masks) -> Masks:
-        return _within(masks, [part.of_split("val") for part in self._parts])
+        return _within(masks, [part.of_split("val") for part in self._datasets])
 
     def _subjects(self, masks: Masks) -> set[tuple[str, int | None, str]]:
-        pairs = zip(self._parts, masks, strict=True)
+        pairs = zip(self._datasets, masks, strict=True)
         return {_subject(part, name) for part, mask in pairs for name in part.subjects(mask)}
 
     def _names(self, masks: Masks) -> list[str]:

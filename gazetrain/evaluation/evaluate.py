@@ -99,7 +99,8 @@ def score(
     errors_deg, baseline_deg = task.error_deg(predicted, labels), task.baseline_error_deg(labels)
     columns |= {"error_deg": errors_deg} | task.columns("true", labels)
     columns |= task.columns("predicted", predicted)
-    columns |= (metrics.head_columns(stored) if is_gaze else {}) | outputs
+    columns |= metrics.head_columns(stored) if is_gaze else {}
+    columns |= {f"output_{name}": values for name, values in outputs.items()}
     subsets = source_of(shards.manifest.dataset.family).gaze_subsets if is_gaze else ()
     scores = Scores(
         samples=len(indices),
@@ -160,9 +161,7 @@ def _run_model(
 ) -> dict[str, FloatArray]:
     task, model, features = TASKS[run.settings.task], run.load_model(), None
     trained_on = {exposure.dataset for exposure in run.record.lineage.exposures}
-    dataset.average_eyes = (
-        run.has_average_eyes and dataset.datasets[0].manifest.dataset in trained_on
-    )
+    dataset.average_eyes = run.is_from_0_1 and dataset.datasets[0].manifest.dataset in trained_on
     with handle_out_of_memory("Free some, or use another --device."):
         if model.frozen_trunk is not None and runtime.precision != "float32":
             hardware = choose_hardware(runtime.device, runtime.precision, ranks, training=False)
@@ -197,13 +196,18 @@ def _check_counts(shards: Shards, selection: Selection, predictions: Predictions
 
 
 def _notes(run: Run, dataset: GazeDataset, selection: Selection) -> list[str]:
-    notes = dataset.mismatches()
+    notes = dataset.mismatches() + dataset.outdated()
     if selection.left_out:
         notes.append(
             f"Left out, as the weights have seen them: {shortlist(selection.left_out, 5)}."
         )
     if selection.role == "validation":
         notes.append("This is the validation set, which selected the checkpoint.")
+    if not run.record.lineage.recognizes_images(dataset.datasets[0]):
+        notes.append(
+            "This run or these shards are from gazekit 0.1.0, so the leak guard can match their "
+            "subjects only by name. Normalize and train again to have it match images too."
+        )
     if unknown := run.record.lineage.unknown:
         notes.append(
             f"The training data of {shortlist(unknown)} is unknown, and may include these people."

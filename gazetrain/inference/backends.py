@@ -3,19 +3,23 @@
 import json
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from gazedata.camera import Framing
-from gazedata.common.errors import GazekitError, missing_extra
+from gazedata.common.errors import GazekitError, UsageError, missing_extra
 from gazedata.common.ownership import FileKind
 from gazedata.common.serialization import parse
 from gazedata.geometry import FloatArray
 
+from ..batch import check_images, trial_arrays
+
+BATCH_FACES = 16
 METADATA_KEY, METADATA_VERSION = "gazekit", 1
 MAX_ONNX_BYTES = 2 * 1024**3
 # The metadata entry as protobuf writes it, after the weights.
@@ -27,7 +31,7 @@ class ModelMetadata:
     """What must travel with the weights. An ONNX file holds it as JSON, under `METADATA_KEY`."""
 
     model: str
-    task: Literal["gaze", "head-pose"]
+    task: str
     preset: str
     framing: Framing
     licences: tuple[str, ...]
@@ -36,6 +40,8 @@ class ModelMetadata:
     unknown_training_data: bool
     weights_checksum: str
     format_version: int = METADATA_VERSION
+    failure: str | None = None
+    """A sentence, if training found the model no better than the mean baseline."""
 
 
 class Backend(ABC):
@@ -43,9 +49,35 @@ class Backend(ABC):
     inputs: Sequence[str]
     """The batch fields that the model reads beside the images."""
 
-    def __call__(self, images: np.ndarray, **fields: np.ndarray) -> dict[str, FloatArray]:
-        """The model's named outputs for uint8 RGB crops (B, size, size, 3)."""
-        return self._run({"images": images} | {name: fields[name] for name in self.inputs})
+    def __call__(self, images: ArrayLike, **fields: ArrayLike) -> dict[str, FloatArray]:
+        """The model's named outputs for uint8 RGB crops (B, size, size, 3), and its `inputs`."""
+        batches = list(map(self._run, self._batches(images, fields)))
+        return {name: np.concatenate([each[name] for each in batches]) for name in batches[0]}
+
+    @cached_property
+    def output_names(self) -> list[str]:
+        """The task's label first."""
+        return list(self._run(trial_arrays(1, self.metadata.framing.size_px, self.inputs)))
+
+    def features(self, images: ArrayLike, **fields: ArrayLike) -> FloatArray:
+        """(B, F): what the model's output layer gets for each crop."""
+        raise UsageError("An ONNX file has no features. Load the run's folder instead.")
+
+    def _batches(
+        self, images: ArrayLike, fields: dict[str, ArrayLike]
+    ) -> Iterator[dict[str, np.ndarray]]:
+        arrays = {"images": np.asarray(images)}
+        check_images(arrays["images"], self.metadata.framing.size_px)
+        for name in self.inputs:
+            arrays[name] = np.asarray(fields.get(name, ()), np.float32)
+            if arrays[name].shape[:1] != arrays["images"].shape[:1]:
+                raise UsageError(f"The model also reads {name}. Pass it, with a row for each crop.")
+        if not len(arrays["images"]):
+            raise UsageError("There are no crops to predict on.")
+        for start in range(0, len(arrays["images"]), BATCH_FACES):
+            yield {
+                k: np.array(a[start : start + BATCH_FACES], order="C") for k, a in arrays.items()
+            }
 
     @abstractmethod
     def _run(self, arrays: dict[str, np.ndarray]) -> dict[str, FloatArray]: ...

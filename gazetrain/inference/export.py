@@ -80,7 +80,7 @@ def _to_onnx(backend: TorchBackend) -> bytes:
             _PositionalModel(backend.model).eval(),
             (images, fields),
             input_names=list(arrays),
-            output_names=list(backend(**arrays)),
+            output_names=backend.output_names,
             dynamic_shapes=(batch, [batch] * len(fields)),
             verbose=False,
         )

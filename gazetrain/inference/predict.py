@@ -72,7 +72,7 @@ def predict(
         job = _Job(predictor, drawings, max_frames, signals, shows_progress, journal)
         results = stack.enter_context(closing(job.results(media)))
         if first := next(results, None):  # With nothing to say, an earlier file stays.
-            _write(results_file, itertools.chain([first], results))
+            _write(results_file, itertools.chain([first], results), predictor)
             job.tally.written += [results_file] if results_file else []
             journal.clear()
         signals.clear()  # That is how a camera's video ends, and no failure.
@@ -103,9 +103,9 @@ def _plan(media: list[InputSource], target: Path) -> dict[InputSource, Path]:
     return kept or drawings
 
 
-def _write(out: Path | None, results: Iterable[FrameResult]) -> None:
+def _write(out: Path | None, results: Iterable[FrameResult], predictor: Predictor) -> None:
     if out:
-        write_results(out, results)
+        write_results(out, results, predictor.backend.output_names[1:])
         return
     for result in results:
         print(result.to_json(), flush=True)

@@ -1,6 +1,7 @@
 """From an image to each face's gaze, through the normalizer that made the training data."""
 
 import functools
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,8 +23,6 @@ from ..tasks import TASKS
 from .backends import MAX_ONNX_BYTES, Backend, OnnxBackend
 from .calibration import Correction, read_correction
 
-BATCH_FACES = 16
-
 
 @dataclass(frozen=True)
 class Prediction:
@@ -43,6 +42,8 @@ class Prediction:
     """A unit vector. None from a head-pose model."""
     screen_px: FloatArray | None = None
     """Where the ray meets the screen's plane. None without a screen, or looking away from it."""
+    outputs: dict[str, float] = field(default_factory=dict)
+    """Any further outputs of the model, by name."""
 
     @property
     def pitch_deg(self) -> float | None:
@@ -86,7 +87,10 @@ class Predictor:
         if self.correction:
             predicted = self.correction(predicted)
         return [
-            self._in_camera(marks, face, views[n], predicted[n])
+            replace(
+                self._in_camera(marks, face, views[n], predicted[n]),
+                outputs={name: float(values[n]) for name, values in outputs.items()},
+            )
             for n, (marks, face) in enumerate(placed)
         ]
 
@@ -100,12 +104,8 @@ class Predictor:
 
     def outputs(self, image: Image, views: Sequence[View]) -> dict[str, FloatArray]:
         """The model's own, in the normalized camera's frame."""
-        batches = []
-        for start in range(0, len(views), BATCH_FACES):
-            batch = views[start : start + BATCH_FACES]
-            fields = read_fields([view.labels for view in batch], self.backend.inputs)
-            batches.append(self.backend(np.stack([view.crop(image) for view in batch]), **fields))
-        outputs = {name: np.concatenate([each[name] for each in batches]) for name in batches[0]}
+        fields = read_fields([view.labels for view in views], self.backend.inputs)
+        outputs = self.backend(np.stack([view.crop(image) for view in views]), **fields)
         if not all(np.isfinite(values).all() for values in outputs.values()):
             raise GazekitError(
                 "The model predicts non-finite values. Train again with a lower --lr."
@@ -163,7 +163,9 @@ def _checked(image: Image) -> Image:
     return np.ascontiguousarray(image)
 
 
-def load_backend(model: Path, device: str = "auto") -> Backend:
+def load_backend(run_or_onnx: str | os.PathLike[str], device: str = "auto") -> Backend:
+    """A trained model for normalized crops, from a run's folder or an ONNX file."""
+    model = Path(run_or_onnx)
     if model.is_dir():
         from ..runs.run import open_run
         from .torch_backend import TorchBackend

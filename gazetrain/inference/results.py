@@ -1,7 +1,7 @@
 """Predictions as JSON lines, one a frame, or as CSV, one row a face."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,7 +33,7 @@ CSV_HEADER = ["source", "frame", "face", *(c for names in CSV_COLUMNS.values() f
 RESULTS_FILE = FileKind(
     "a file of results from `gazekit predict`",
     rb'\A\{"source": "[^\n]*", "frame": \d+, "faces": \[(\]\}\n|\{"box_px": )|'
-    + rf"\Asource,frame,face,box_left_px(,({'|'.join(CSV_HEADER)}))+\n".encode(),
+    + rf"\Asource,frame,face,box_left_px(,({'|'.join(CSV_HEADER)}|output_\w+))+\n".encode(),
 )
 
 
@@ -50,7 +50,9 @@ class FrameResult:
 
 def _fields(face: Prediction) -> dict[str, object]:
     pitch_deg, yaw_deg, roll_deg = np.degrees(rotation_to_euler(face.head_rotation))
-    values = vars(face) | {"pitch_deg": face.pitch_deg, "yaw_deg": face.yaw_deg}
+    further = {f"output_{name}": value for name, value in face.outputs.items()}
+    values = {name: value for name, value in vars(face).items() if name != "outputs"} | further
+    values |= {"pitch_deg": face.pitch_deg, "yaw_deg": face.yaw_deg}
     values |= {"head_pitch_deg": pitch_deg, "head_yaw_deg": yaw_deg, "head_roll_deg": roll_deg}
     return {
         name: None if value is None else np.round(value, _decimals(name)).tolist()
@@ -67,20 +69,26 @@ def check_suffix(path: Path) -> None:
         raise UsageError(f"{path} must end in {' or '.join(SUFFIXES)}.")
 
 
-def write_results(path: Path, results: Iterable[FrameResult]) -> None:
-    """Write each result as it comes. The file takes its name once it is whole."""
+def write_results(path: Path, results: Iterable[FrameResult], outputs: Sequence[str] = ()) -> None:
+    """Write each result as it comes. The file takes its name once it is whole.
+
+    `outputs` names the model's further outputs.
+    """
     if path.suffix.lower() == ".csv":
-        write_csv(path, CSV_HEADER, (row for result in results for row in _rows(result)))
+        further = [f"output_{name}" for name in outputs]
+        columns = CSV_COLUMNS | {name: (name,) for name in further}
+        rows = (row for result in results for row in _rows(result, columns))
+        write_csv(path, CSV_HEADER + further, rows)
         return
     with atomic_writer(path) as file:
         file.writelines(f"{result.to_json()}\n".encode() for result in results)
 
 
-def _rows(result: FrameResult) -> Iterator[list[object]]:
+def _rows(result: FrameResult, columns_of: Mapping[str, Sequence[str]]) -> Iterator[list[object]]:
     """A frame without a face still has a row, with empty cells."""
     for number, fields in enumerate(list(map(_fields, result.faces)) or [{}]):
         row: list[object] = [result.source, result.frame, number if fields else None]
-        for name, columns in CSV_COLUMNS.items():
+        for name, columns in columns_of.items():
             value = fields.get(name)
             row += value if isinstance(value, list) else [value] * len(columns)
         yield row

@@ -1,6 +1,7 @@
 """The registry of models. Each config's `build(size_px)` gives a model with random weights."""
 
-from gazedata.common.errors import unknown_name
+from gazedata.common.errors import UsageError, unknown_name
+from gazedata.common.plugins import discover
 
 from .base import ModelConfig
 from .dilated_net import DilatedNetConfig
@@ -11,8 +12,10 @@ from .head_pose import HeadPoseConfig
 from .l2cs import L2CSConfig
 from .losses import LOSSES
 from .three_branch import ThreeBranchConfig
+from .timm_backbone import PREFIX as TIMM_PREFIX
+from .timm_backbone import TimmConfig
 
-__all__ = ["HEAD_POSE_MODEL", "LOSSES", "MODELS", "find_model", "folded"]
+__all__ = ["HEAD_POSE_MODEL", "LOSSES", "MODELS", "all_models", "find_model", "folded"]
 
 HEAD_POSE_MODEL = "head-pose"
 MODELS: dict[str, ModelConfig] = {
@@ -29,10 +32,21 @@ MODELS: dict[str, ModelConfig] = {
 """The gaze models, by name."""
 
 
+def all_models() -> dict[str, ModelConfig]:
+    """`MODELS`, with those of $GAZEKIT_PLUGINS and of installed packages."""
+    discover("gazekit.models", MODELS)
+    return MODELS
+
+
 def find_model(name: str) -> ModelConfig:
     """A model's spec, with its default options."""
     if name == HEAD_POSE_MODEL:
         return HeadPoseConfig()
-    if name not in MODELS:
-        raise unknown_name("model", name, MODELS)
+    if name.startswith(TIMM_PREFIX):
+        return TimmConfig(name)
+    if name not in MODELS and name not in all_models():
+        error = unknown_name("model", name, [*MODELS, f"{TIMM_PREFIX}NAME"])
+        raise UsageError(f"{error} For your own, pass `gazekit --plugin FILE.py`.")
+    if not isinstance(MODELS[name], ModelConfig):
+        raise UsageError(f"The model {name} must be registered as an instance of a ModelConfig.")
     return MODELS[name]

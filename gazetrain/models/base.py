@@ -12,7 +12,7 @@ from gazedata.camera import STRIDE_PX
 from gazedata.common.errors import UsageError, unknown_name
 from gazedata.shards.index import Shards
 
-from ..batch import Faces
+from ..batch import Faces, check_images
 from ..config import Recipe
 
 __all__ = ["Faces", "GazeEstimate", "GazeModel", "Model", "ModelConfig", "Pretrained", "Recipe"]
@@ -61,6 +61,7 @@ class Model(nn.Module, ABC):
 
     def forward(self, images: Tensor, *eye_centers_px: Tensor | None, **fields: Tensor) -> Tensor:
         """That prediction: gaze vectors (B, 3) or head rotations (B, 3, 3)."""
+        check_images(images)
         return next(iter(self.outputs(Faces(images, *eye_centers_px, **fields)).values()))
 
     def own_loss(self, batch: Faces) -> Tensor:
@@ -91,6 +92,9 @@ class GazeModel(Model):
 
     def outputs(self, faces: Faces) -> dict[str, Tensor]:
         estimate = self.estimate(faces)
+        for name, values in estimate.extras.items():
+            if values.ndim != 1:
+                raise UsageError(f"The output {name} must hold one number for each face: (B,).")
         return {"gaze": estimate.gaze} | estimate.extras
 
 
@@ -119,7 +123,7 @@ class ModelConfig(ABC):
         return None
 
     def recipes(self, family: str) -> dict[str, Recipe]:
-        """By name and the default first, for a family of datasets. These are Lyu and Wang's."""
+        """By name and the default first, for a family of datasets. These follow Lyu and Wang."""
         paper = Recipe(18, 64, 2e-4, weight_decay=0.01).stepped(2, 14, 18, 0.5)
         if family == "gaze360":
             paper = Recipe(80, 100, 1e-4, weight_decay=0.01).stepped(0, 1, 1, 0.97)

@@ -1,5 +1,6 @@
 """What a model costs: its parameters, and its multiply-adds (MACs) for one face."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -32,6 +33,13 @@ def model_cost(config: ModelConfig, size_px: int = 224) -> Cost:
     parameters, macs = _count(model, **inputs)
     in_head = _count(model.head_branch, images=inputs["images"]) if model.head_branch else (0, 0)
     return Cost(parameters, macs, parameters - in_head[0], macs - in_head[1])
+
+
+def known_cost(config: ModelConfig | None, size_px: int) -> Cost | None:
+    """None without a config, or for a user's model that needs real tensors to run."""
+    with suppress(Exception):
+        return model_cost(config, size_px) if config else None
+    return None
 
 
 def _count(module: nn.Module, **inputs: Tensor) -> tuple[int, int]:

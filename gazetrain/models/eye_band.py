@@ -1,42 +1,58 @@
-"""eye-band: a pretrained ResNet on the band across the eyes, one half of it at a time.
+"""eye-band: a pretrained backbone on the band across the eyes, one half of it at a time.
 
 The half on the image's right is mirrored, so one network learns from both eyes. With few people to
 learn from, that generalizes far better than seeing the whole face, or even the whole band.
 """
 
+import math
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import cast, get_args
 
 import torch
 from torch import Tensor, nn
 
+from gazedata.common.errors import UsageError, unknown_name
+
 from ..config import REAL_FACES, Recipe
-from .base import Faces, GazeEstimate, GazeModel, Pretrained, check_options, check_size
+from .base import Faces, GazeEstimate, GazeModel, Pretrained, check_size
 from .eyes import EyeCropConfig, crop_eyes
 from .layers import OutputLinear, pixel_rows
-from .resnet import ResNet, imagenet
+from .resnet import ResNet, TrunkName, imagenet
+from .timm_backbone import PREFIX, TimmBackbone, fine_tuning, timm_weights
 
 _EYE_SIZE_PX = 48, 64
 _EYE_WIDTH = 0.65
 """As a fraction of the distance between the eyes: 69 px of a 224 px crop."""
-_MIN_CONTRAST = 0.01
+_MIN_CONTRAST, _PHOTO_MEAN, _PHOTO_STD = 0.01, 0.45, 0.225
+_AUGMENTATION = replace(REAL_FACES, roll_deg=10, light=0.4, stretch=0.25, glare=0.4, noise=0.03)
 
 
 @dataclass(frozen=True)
 class EyeBandConfig(EyeCropConfig):
-    backbone: Literal["resnet18", "resnet50"] = "resnet18"
+    backbone: str = "resnet18"
+    """Or "resnet50", or "timm/NAME"."""
+    stages: int = 2
+    """Of a ResNet's four. Early maps show where the iris lies, and less of the person."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_options(self)
+        if not (self.is_timm or self.backbone in get_args(TrunkName)):
+            raise unknown_name("backbone", self.backbone, [*get_args(TrunkName), f"{PREFIX}NAME"])
+        if not 1 <= self.stages <= 4:
+            raise UsageError(f"The model's stages is {self.stages}; it must be from 1 to 4.")
+
+    @property
+    def is_timm(self) -> bool:
+        return self.backbone.startswith(PREFIX)
 
     @property
     def pretrained(self) -> Pretrained:
-        return imagenet("trunk")
+        return timm_weights(self.backbone) if self.is_timm else imagenet("trunk")
 
     def recipes(self, family: str) -> dict[str, Recipe]:
         schedule = Recipe(12, 16, 3e-4, weight_decay=0.01, loss="own", warmup=0.1, decay="cosine")
-        return {"strong": replace(schedule, augmentation=replace(REAL_FACES, roll_deg=10))}
+        recipe = replace(schedule, augmentation=_AUGMENTATION)
+        return {"strong": fine_tuning(self.backbone, recipe) if self.is_timm else recipe}
 
     def build(self, size_px: int) -> "EyeBand":
         check_size(size_px)
@@ -45,15 +61,23 @@ class EyeBandConfig(EyeCropConfig):
 
 class EyeBand(GazeModel):
     eye_centers: Tensor
+    trunk: ResNet | TimmBackbone
 
     def __init__(self, config: EyeBandConfig) -> None:
         super().__init__()
         self.register_buffer("eye_centers", config.eye_centers, persistent=False)
         self.eye_width = _EYE_WIDTH * (1 - 2 * config.eye_x)
-        self.trunk = ResNet(config.backbone, stages=3).freeze(stem_only=True)
-        self.out = OutputLinear(self.trunk.features, 2)
-        nn.init.normal_(self.out.weight, std=1e-3)
-        nn.init.zeros_(self.out.bias)
+        if config.is_timm:
+            self.trunk, self.cells = TimmBackbone(config.backbone, _EYE_SIZE_PX), 1
+        else:
+            self.trunk = ResNet(cast(TrunkName, config.backbone), config.stages).freeze(
+                stem_only=True
+            )
+            self.cells = math.prod(
+                math.ceil(side / 2 ** (config.stages + 1)) for side in _EYE_SIZE_PX
+            )
+        self.dropout = nn.Dropout(0.2)
+        self.out = OutputLinear(self.trunk.features * self.cells, 2).start_near_zero()
 
     def estimate(self, faces: Faces) -> GazeEstimate:
         return GazeEstimate(*self._each_eye_rad(faces.images).mean(dim=1).unbind(dim=1))
@@ -65,8 +89,12 @@ class EyeBand(GazeModel):
 
     def _each_eye_rad(self, images: Tensor) -> Tensor:
         """Pitch and yaw (B, 2, 2), from the eye on the image's left and from the other."""
-        features = pixel_rows(self.trunk(self._eyes(images))).mean(dim=1)
-        left, right = self.out(features).unflatten(0, (-1, 2)).unbind(dim=1)
+        eyes = self._eyes(images)
+        if isinstance(self.trunk, TimmBackbone):
+            features = self.trunk(eyes * _PHOTO_STD + _PHOTO_MEAN)
+        else:  # The whole map, since pooling it would lose where the iris lies.
+            features = pixel_rows(self.trunk(eyes)).flatten(1) / math.sqrt(self.cells)
+        left, right = self.out(self.dropout(features)).unflatten(0, (-1, 2)).unbind(dim=1)
         return torch.stack([left, torch.stack([right[:, 0], -right[:, 1]], dim=1)], dim=1)
 
     def _eyes(self, images: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """GazeTR (Cheng and Lu, 2021): its hybrid, its pure transformer and its convolutional ablation."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ class _GazeTRConfig(ModelConfig):
             "gaze360": Recipe(80, 256, 5e-4, betas=(0.9, 0.999)).stepped(5, 65, 60, 0.5),
             "eth-xgaze": Recipe(50, 512, 5e-4, betas=(0.9, 0.999)).stepped(3, 13, 10, 0.5),
         }.get(family, Recipe(80, 512, 5e-4).stepped(warmup=5, start=65, every=60, factor=0.5))
+        paper = replace(paper, loss="l1")
         return {"paper": paper, "strong": paper.strengthened()}
 
 
@@ -63,6 +64,11 @@ class GazeTRPureConfig(_TransformerConfig):
     heads: int = 64
     width: int = 768
     mlp_width: int = 4096
+
+    def recipes(self, family: str) -> dict[str, Recipe]:
+        # A whole batch would take 47 GiB. With no batch norm, its parts add up to the same step.
+        recipes = super().recipes(family)
+        return {name: replace(recipe, accumulation_steps=8) for name, recipe in recipes.items()}
 
     def build(self, size_px: int) -> "GazeTR":
         check_size(size_px)

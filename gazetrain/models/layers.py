@@ -1,6 +1,7 @@
 """Small layers that several models share. Feature maps are (B, C, H, W), stored channels-last."""
 
 import math
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -31,6 +32,12 @@ class Pixels(nn.Module):
 
 class OutputLinear(nn.Linear):
     """A linear layer that autocast leaves alone: bfloat16 rounds angles by up to 0.2 degrees."""
+
+    def start_near_zero(self) -> Self:
+        """So that the first gradients do not upset a pretrained backbone."""
+        nn.init.normal_(self.weight, std=1e-3)
+        nn.init.zeros_(self.bias)
+        return self
 
     def forward(self, input: Tensor) -> Tensor:
         with torch.autocast("cpu" if input.is_meta else input.device.type, enabled=False):

@@ -26,6 +26,8 @@ LOSSES: dict[str, Callable[[GazeEstimate, Faces], Tensor]] = {
 
 
 def compute_loss(model: Model, batch: Faces, name: str) -> Tensor:
+    if name == "auto":
+        name = "l1" if type(model).own_loss is Model.own_loss else "own"
     if name == "own":
         return model.own_loss(batch)
     assert isinstance(model, GazeModel)

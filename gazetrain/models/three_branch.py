@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from .base import Faces, GazeEstimate, GazeModel, ModelConfig, check_options, check_size
+from .base import Faces, GazeEstimate, GazeModel, ModelConfig, Recipe, check_options, check_size
 from .layers import OutputLinear
 from .mobile_former import LAYOUTS, LayoutName, MobileFormer, PConvMode, init_linears
 from .resnet import Trunk
@@ -30,6 +30,10 @@ class ThreeBranchConfig(ModelConfig):
 
     def __post_init__(self) -> None:
         check_options(self, fuse_hidden=0)
+
+    def recipes(self, family: str) -> dict[str, Recipe]:
+        paper, strong = super().recipes(family).values()
+        return {"paper": replace(paper, loss="l1"), "strong": replace(strong, loss="angular")}
 
     @property
     def head_branch(self) -> str | None:

@@ -63,6 +63,8 @@ def by_cost(benchmark: Benchmark) -> list[Chart]:
         panels = figure.subplots(1, 2, sharey=True)
         for axes, (field, label) in zip(panels, measures.items(), strict=True):
             for number, result in enumerate(results):
+                if result.cost is None:
+                    continue
                 style, error_deg = _style(number), result.mean_error_deg
                 whole = getattr(result.cost, field) / 1e6
                 if result.has_head_trunk:
@@ -79,7 +81,7 @@ def by_cost(benchmark: Benchmark) -> list[Chart]:
     caption = "Error against cost, with 95% intervals: the lower left is best."
     if any(result.has_head_trunk for result in results):
         caption += " A hollow mark is the same model with its head trunk not counted."
-    return [Chart(draw, caption)] if len(results) > 1 else []
+    return [Chart(draw, caption)] if sum(bool(result.cost) for result in results) > 1 else []
 
 
 def by_angle(benchmark: Benchmark, experiments: Sequence[Experiment]) -> list[Chart]:

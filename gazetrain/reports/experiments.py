@@ -13,6 +13,7 @@ from gazedata.common.errors import GazekitError, counted
 from gazedata.shards.manifest import Dataset
 from gazedata.sources import has_two_gaze_conventions
 
+from ..config import Recipe
 from ..models import find_model
 from ..runs.folds import PLAN_NAME, open_crossval
 from ..runs.run import RECORD_NAME, Run, open_run
@@ -23,7 +24,7 @@ from ..runs.scores import Evaluation, Predictions, current_evaluations, saved_ev
 class Protocol:
     """What was scored, and how. Results may be set side by side only if all of it is equal."""
 
-    task: Literal["gaze", "head-pose"]
+    task: str
     dataset: Dataset
     preset: str
     evaluation_lists: bool
@@ -37,10 +38,17 @@ class Protocol:
     samples: int
     samples_checksum: str
     """Of the keys and the labels, so it does not depend on the size of the crops."""
+    planned_subjects: int | None = None
+    """Of the whole cross-validation."""
+
+    @property
+    def leaves_one_out(self) -> bool:
+        return self.folds is not None and self.folds == self.planned_subjects
 
     @property
     def title(self) -> str:
-        is_incomplete = self.subjects < (self.folds or 0)
+        is_incomplete = self.subjects < (self.planned_subjects or 0)
+        unit = "folds" if self.leaves_one_out else "subjects"
         parts = [
             str(self.dataset),
             self.task == "head-pose" and "head pose",
@@ -48,9 +56,12 @@ class Protocol:
             f"preset {self.preset}",
             self.gaze_labels and f"{self.gaze_labels} labels",
             self.evaluation_lists and "evaluation lists",
-            self.folds and "leave one person out",
+            self.folds
+            and (
+                "leave one person out" if self.leaves_one_out else f"{self.folds} folds by subject"
+            ),
             self.role == "validation" and "validation",
-            is_incomplete and f"incomplete: {self.subjects} of {self.folds} folds",
+            is_incomplete and f"incomplete: {self.subjects} of {self.planned_subjects} {unit}",
         ]
         return ", ".join(part for part in parts if isinstance(part, str))
 
@@ -98,7 +109,9 @@ def read_experiments(paths: Iterable[Path]) -> list[list[Experiment]]:
                 first = group[twin]
                 evaluations = first.evaluations + experiment.evaluations
                 folders = first.folders + experiment.folders
-                group[twin] = _experiment(folders, evaluations, first.protocol.folds)
+                group[twin] = _experiment(
+                    folders, evaluations, first.protocol.folds, first.protocol.planned_subjects
+                )
     return list(groups.values())
 
 
@@ -107,7 +120,7 @@ def _experiments_in(path: Path) -> list[Experiment]:
         study = open_crossval(path)
         scored = (fold_evaluation(run, study.plan.shards_checksum) for run in study.finished_runs())
         if folds := [evaluation for evaluation in scored if evaluation is not None]:
-            return [_experiment((path,), folds, len(study.plan.subjects))]
+            return [_experiment((path,), folds, len(study.plan.folds), len(study.plan.subjects))]
         raise GazekitError(
             f"{path} has no finished fold. Run its `gazekit crossval` command again."
         )
@@ -119,7 +132,7 @@ def _experiments_in(path: Path) -> list[Experiment]:
     run = open_run(path)
     _ = run.result  # Refuses an unfinished run.
     if evaluations := current_evaluations(run):
-        return [_experiment((path,), [evaluation], None) for evaluation in evaluations]
+        return [_experiment((path,), [evaluation], None, None) for evaluation in evaluations]
     raise GazekitError(
         f"{path} has not been evaluated. First run: "
         f"gazekit evaluate {shlex.quote(str(path))} --shards SHARDS"
@@ -146,7 +159,10 @@ def _differ_by_seed(one: Experiment, other: Experiment) -> bool:
 
 
 def _experiment(
-    folders: tuple[Path, ...], evaluations: Sequence[Evaluation], folds: int | None
+    folders: tuple[Path, ...],
+    evaluations: Sequence[Evaluation],
+    folds: int | None,
+    subjects: int | None,
 ) -> Experiment:
     parts = [evaluation.predictions() for evaluation in evaluations]
     columns = [name for name in parts[0] if all(name in part for part in parts)]
@@ -169,6 +185,7 @@ def _experiment(
         split=scores.split if len(splits) == 1 else None,
         role=scores.role,
         folds=folds,
+        planned_subjects=subjects,
         subjects=len(np.unique(predictions["subject"])),
         samples=len(keys),
         samples_checksum=sha256.hexdigest()[:16],
@@ -192,14 +209,23 @@ def distinct_names(experiments: Sequence[Experiment]) -> list[str]:
 
 def _model_name(experiment: Experiment) -> str:
     settings = experiment.run.settings
+    if settings.known_config is None:
+        return settings.model
     has_lost_head = bool(find_model(settings.model).head_branch and not settings.config.head_branch)
     return settings.model + ", no head" * has_lost_head
 
 
 def _changed_options(experiment: Experiment) -> dict[str, object]:
     settings = experiment.run.settings
-    default = asdict(find_model(settings.model))
+    default = asdict(find_model(settings.model)) if settings.known_config else {}
     return {k: value for k, value in settings.model_options.items() if value != default.get(k)}
+
+
+def _recipe_values(recipe: Recipe | None) -> dict[str, object]:
+    """Every key that `--set` can change. Imported weights have those of any recipe."""
+    values = asdict(recipe or Recipe(1, 2, 1))
+    augmentation = values.pop("augmentation")
+    return values | augmentation
 
 
 def _traits(experiment: Experiment, options: Sequence[str]) -> list[str]:
@@ -217,6 +243,7 @@ def _traits(experiment: Experiment, options: Sequence[str]) -> list[str]:
         counted(recipe.epochs, "epoch") if recipe else "",
         f"batch {recipe.batch_size}" if recipe else "",
         f"learning rate {recipe.lr:g}" if recipe else "",
+        *(f"{key} {value}" for key, value in _recipe_values(recipe).items()),
         experiment.folders[0].resolve().name,
         str(experiment.folders[0]),
         experiment.evaluations[0].folder.name,

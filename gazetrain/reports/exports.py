@@ -3,10 +3,12 @@
 import html
 import re
 from collections.abc import Sequence
+from dataclasses import fields
 
 from gazedata.pages import Block, Facts, Note, Page, Paragraph, Table
 from gazedata.pages.blocks import format_table, format_value
 
+from ..models.cost import Cost
 from .results import Benchmark
 
 Sheet = tuple[list[str], list[list[object]]]
@@ -18,7 +20,7 @@ _INTERVAL, _NO_INTERVAL = ["interval_low_deg", "interval_high_deg"], (None, None
 def _results(benchmarks: Sequence[Benchmark]) -> Sheet:
     plain = ["mean_error_deg", "constant_error_deg", "mae_deg", "seed_sd_deg"]
     plain += ["finished_runs", "planned_runs", "size_px"]
-    costs = list(vars(benchmarks[0].results[0].cost))
+    costs = [field.name for field in fields(Cost)]
     header = [*_BENCHMARK, "name", "subjects", "samples", "seeds", *plain, *_INTERVAL, *costs]
     header.append("failure")
     return header, [
@@ -27,7 +29,7 @@ def _results(benchmarks: Sequence[Benchmark]) -> Sheet:
             *(result.name, b.protocol.subjects, b.protocol.samples, len(result.seeds)),
             *(getattr(result, name) for name in plain),
             *(result.interval_deg or _NO_INTERVAL),
-            *vars(result.cost).values(),
+            *(getattr(result.cost, name, None) for name in costs),
             result.failure,
         ]
         for b in benchmarks

@@ -228,9 +228,7 @@ def _unchanged_shards(location: str, checksum: str) -> Shards | None:
 def _protocol_facts(benchmark: Benchmark) -> dict[str, object]:
     protocol = benchmark.protocol
     if protocol.folds:
-        scoring = (
-            "Each subject is scored by a run that was trained on all the others, at its last epoch."
-        )
+        scoring = "Each subject is scored by a run that was neither trained nor validated on them."
     elif protocol.role == "validation":
         scoring = "These subjects were not trained on, but they selected the checkpoint."
     else:

@@ -11,7 +11,7 @@ import numpy as np
 
 from gazedata.geometry import FloatArray
 
-from ..models.cost import Cost, model_cost
+from ..models.cost import Cost, known_cost
 from ..runs.run import failure
 from ..runs.scores import Score
 from .experiments import Experiment, Protocol, distinct_names
@@ -39,7 +39,8 @@ class ExperimentResult:
     planned_runs: int
     """One for each seed and fold."""
     size_px: int
-    cost: Cost
+    cost: Cost | None
+    """None for an unknown model whose run does not store it."""
     subjects: tuple[Score, ...]
     subsets: tuple[Score, ...]
     failure: str | None
@@ -47,7 +48,7 @@ class ExperimentResult:
 
     @property
     def has_head_trunk(self) -> bool:
-        return self.cost.parameters_without_head_trunk < self.cost.parameters
+        return bool(self.cost and self.cost.parameters_without_head_trunk < self.cost.parameters)
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,8 @@ def _result(experiment: Experiment, name: str) -> ExperimentResult:
         finished_runs=len(scores),
         planned_runs=experiment.planned_evaluations,
         size_px=settings.framing.size_px,
-        cost=model_cost(settings.config, settings.framing.size_px),
+        cost=experiment.run.record.cost
+        or known_cost(settings.known_config, settings.framing.size_px),
         subjects=subjects,
         # The subsets belong to the official split, which folds do not follow.
         subsets=()
@@ -197,7 +199,7 @@ def _difference(
 
 def _is_head_ablation(whole: Experiment, ablated: Experiment) -> bool:
     first, second = whole.run.settings, ablated.run.settings
-    if not first.config.head_branch:
+    if not (first.known_config and first.config.head_branch):
         return False
     headless = asdict(first.config.with_head_branch(None))
     return replace(first, head="none", seed=second.seed, model_options=headless) == second

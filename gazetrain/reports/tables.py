@@ -38,7 +38,7 @@ def errors(benchmark: Benchmark) -> list[Table]:
     kind = TASKS[protocol.task].error_name
     caption = (
         f"The {kind} {protocol.role} error in degrees: the mean of the "
-        f"{'folds' if protocol.folds else 'samples'}"
+        f"{'folds' if protocol.leaves_one_out else 'subjects' if protocol.folds else 'samples'}"
         f"{', with a bootstrap interval over subjects' * (protocol.subjects > 1)}."
     )
     return _table([*rows, constant], caption)
@@ -126,7 +126,8 @@ def subjects(benchmark: Benchmark) -> list[Table]:
 
 
 def _cost_rows(result: ExperimentResult) -> list[TableRow]:
-    cost = result.cost
+    if (cost := result.cost) is None:
+        return []
     whole = {
         "Model": result.name,
         "Error": result.mean_error_deg,

@@ -1,6 +1,6 @@
-"""A cross-validation folder: `crossval.json`, and a run for each fold in `seed-N/SUBJECT`."""
+"""A cross-validation folder: `crossval.json`, and a run for each fold in `seed-N/FOLD`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gazedata.common.files import write_atomically
@@ -21,8 +21,13 @@ class Plan:
     shards_checksum: str
     """Of the shards that are scored."""
     subjects: tuple[str, ...]
-    """One for each fold."""
     settings: Settings
+    groups: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The subjects of each fold. Empty if each subject is a fold."""
+
+    @property
+    def folds(self) -> dict[str, tuple[str, ...]]:
+        return self.groups or {subject: (subject,) for subject in self.subjects}
 
 
 @dataclass(frozen=True)
@@ -30,26 +35,35 @@ class CrossValidation:
     folder: Path
     plan: Plan
 
-    def fold_folder(self, seed: int, subject: str) -> Path:
-        name = make_key(subject)
-        alike = [other for other in self.plan.subjects if make_key(other).lower() == name.lower()]
-        if number := alike.index(subject):  # "a b" and "a.b" must not share a folder.
+    def fold_folder(self, seed: int, fold: str) -> Path:
+        name = make_key(fold)
+        alike = [other for other in self.plan.folds if make_key(other).lower() == name.lower()]
+        if number := alike.index(fold):  # "a b" and "a.b" must not share a folder.
             name += f".{number + 1}"
         return self.folder / f"seed-{seed}" / name
 
     def finished_runs(self) -> list[Run]:
         """By seed, and then by subject."""
-        runs = (open_run(path.parent) for path in self.folder.glob(f"seed-*/*/{RECORD_NAME}"))
-        finished = [run for run in runs if run.record.result is not None]
+        planned = self.plan.settings
+        finished = [run for run in self._runs() if run.record.result]
         for run in finished:  # Jobs with different settings may have begun at the same moment.
-            require_same(run.folder, _common(run.settings), _common(self.plan.settings))
+            require_same(
+                run.folder, _common(run.settings).with_epochs_of(planned), _common(planned)
+            )
+        finished = [run for run in finished if run.settings.epochs == planned.epochs]
         return sorted(finished, key=lambda run: (run.settings.seed, run.settings.test_subjects))
 
     def save(self) -> None:
-        """Write the plan, unless the folder holds work that follows another."""
-        if any(self.folder.glob("seed-*/*/*.safetensors")):
-            require_same(self.folder, open_crossval(self.folder).plan, self.plan)
+        """Write the plan, unless the folder holds work that follows another. Epochs may rise."""
+        if begun := [run for run in self._runs() if begun_run(run.folder)]:
+            earlier, now = open_crossval(self.folder).plan, self.plan.settings
+            if all(run.settings.epochs <= now.epochs for run in begun):
+                earlier = replace(earlier, settings=earlier.settings.with_epochs_of(now))
+            require_same(self.folder, earlier, self.plan)
         write_atomically(self.folder / PLAN_NAME, dump_json(self.plan, FORMAT_VERSION))
+
+    def _runs(self) -> list[Run]:
+        return [open_run(path.parent) for path in self.folder.glob(f"seed-*/*/{RECORD_NAME}")]
 
 
 def open_crossval(folder: str | Path) -> CrossValidation:
@@ -66,4 +80,11 @@ def begun_fold(folder: Path) -> Run | None:
 
 def _common(settings: Settings) -> Settings:
     """Without what differs from fold to fold."""
-    return replace(settings, seed=0, test_subject=None, training_samples=0, samples_checksum="")
+    return replace(
+        settings,
+        seed=0,
+        test_subject=None,
+        training_samples=0,
+        validation_samples=0,
+        samples_checksum="",
+    )

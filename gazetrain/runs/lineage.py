@@ -13,6 +13,11 @@ from gazedata.shards.people import People, named
 Role = Literal["trained", "validated"]
 
 
+def has_raw_hashes(shards: Shards) -> bool:
+    """Those from version 0.1.0 have only the hashes of their crops."""
+    return all(shard.image_hashes for shard in shards.shards)
+
+
 @dataclass(frozen=True)
 class Exposure:
     """Subjects who were trained on, or whose scores chose an epoch."""
@@ -24,12 +29,15 @@ class Exposure:
     """For imported weights: everyone outside the official test split, except `subjects`."""
     image_hashes: str = field(default="", repr=False)
     """Those of `Shards.image_hashes`, as little-endian 64-bit numbers in base64."""
+    has_raw_hashes: bool = False
 
     @classmethod
     def of(cls, shards: Shards, role: Role, mask: Mask) -> Self:
         hashes = base64.b64encode(np.unique(shards.image_hashes[mask]).astype("<u8").tobytes())
         subjects = tuple(shards.subjects(mask))
-        return cls(shards.manifest.dataset, role, subjects, image_hashes=hashes.decode())
+        return cls(
+            shards.manifest.dataset, role, subjects, False, hashes.decode(), has_raw_hashes(shards)
+        )
 
     def matches(self, shards: Shards) -> Mask:
         """The samples that have one of these names, or are one of these images."""
@@ -68,6 +76,15 @@ class Lineage:
         if not np.any(matches):
             return np.zeros(len(shards), bool)
         return People([shards]).all_samples([np.logical_or.reduce(matches)])[0]
+
+    def recognizes_images(self, shards: Shards) -> bool:
+        """False where custom data, whose names prove little, has no hashes of its raw images."""
+        is_custom = shards.manifest.dataset.name == "custom"
+        return all(
+            exposure.has_raw_hashes and has_raw_hashes(shards)
+            for exposure in self.exposures
+            if not exposure.all_but and (is_custom or exposure.dataset.name == "custom")
+        )
 
     def seen(self, shards: Shards, role: Role | None = None) -> set[str]:
         """The same, as subjects."""

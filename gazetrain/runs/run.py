@@ -3,18 +3,21 @@
 import importlib.metadata
 import json
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from gazedata.camera import Framing
-from gazedata.common.errors import GazekitError, UsageError
+from gazedata.common.errors import GazekitError, UsageError, shortlist
 from gazedata.common.files import atomic_path, write_atomically
-from gazedata.common.serialization import dump_json, load_json, parse
+from gazedata.common.plugins import code_checksums
+from gazedata.common.serialization import dump_json, load_json, parse, require_same
+from gazedata.progress import note
 
 from ..config import Recipe
 from ..models import HEAD_POSE_MODEL, find_model
 from ..models.base import Model, ModelConfig
+from ..models.cost import Cost
 from ..models.weights import Weights, load_tensors, save_tensors
 from .lineage import Lineage
 
@@ -46,6 +49,28 @@ class Settings:
     training_samples: int = 0
     validation_samples: int = 0
     samples_checksum: str = ""
+    task: str = ""
+    code: dict[str, str] = field(default_factory=dict)
+    """By module, a hash of the user's own model, loss and fields."""
+    extended_after: tuple[int, ...] = ()
+    """The epochs at which the run was finished, and then given more."""
+
+    def __post_init__(self) -> None:
+        if not self.task:  # Version 0.1.0 did not store it.
+            object.__setattr__(
+                self, "task", "head-pose" if self.model == HEAD_POSE_MODEL else "gaze"
+            )
+
+    def with_epochs_of(self, other: "Settings") -> "Settings":
+        """To compare two runs in all but their length."""
+        if self.recipe is None or other.recipe is None:
+            return self
+        recipe = replace(self.recipe, epochs=other.recipe.epochs)
+        return replace(self, recipe=recipe, extended_after=other.extended_after)
+
+    @property
+    def epochs(self) -> int:
+        return self.recipe.epochs if self.recipe else 0
 
     @property
     def test_subjects(self) -> tuple[str, ...]:
@@ -54,17 +79,21 @@ class Settings:
         )
 
     @property
-    def task(self) -> Literal["gaze", "head-pose"]:
-        return "head-pose" if self.model == HEAD_POSE_MODEL else "gaze"
-
-    @property
-    def config(self) -> ModelConfig:
+    def known_config(self) -> ModelConfig | None:
+        """None if the model, or one of its options, is unknown here."""
         try:
             return parse(type(find_model(self.model)), self.model_options)
         except (UsageError, ValueError):
+            return None
+
+    @property
+    def config(self) -> ModelConfig:
+        if (config := self.known_config) is None:
             raise GazekitError(
-                f"This gazekit cannot build that {self.model}. Upgrade it."
-            ) from None
+                f"This gazekit cannot build that {self.model}. If it is your own model, name its "
+                "file before the command: gazekit --plugin FILE.py ... Otherwise, upgrade gazekit."
+            )
+        return config
 
 
 @dataclass(frozen=True)
@@ -108,6 +137,8 @@ class Record:
     lineage: Lineage
     overrides: tuple[str, ...] = ()
     """The names of the options that were given, and so did not come from defaults."""
+    cost: Cost | None = None
+    """Stored for a model that `compare` may be unable to build."""
 
 
 @dataclass(frozen=True)
@@ -147,17 +178,61 @@ class Run:
         return self.record.result
 
     @property
-    def has_average_eyes(self) -> bool:
-        """Version 0.1.0 trained on average eye centres where a face had none."""
+    def is_from_0_1(self) -> bool:
+        """That version hashed no code or image, and gave faces without eye centres average ones."""
         return self.record.versions.get("gazekit") == "0.1.0"
+
+    @property
+    def checkpoint_path(self) -> Path:
+        """Added epochs have their own, which a command for the earlier number must not delete."""
+        is_extension = self.settings.extended_after and not self.record.result
+        suffix = f"-{self.settings.epochs}" if is_extension else ""
+        return self.folder / CHECKPOINT_NAME.replace(".", f"{suffix}.")
+
+    def continued(self, settings: Settings, overrides: tuple[str, ...]) -> "Run":
+        """This run, if it has these settings. If finished, it may be given more epochs."""
+        if not (self.record.result and settings.epochs > self.settings.epochs > 0):
+            same_past = replace(settings, extended_after=self.settings.extended_after)
+            require_same(self.folder, self.settings, same_past)
+            return self
+        require_same(self.folder, self.settings, settings.with_epochs_of(self.settings))
+        if not (done := len(self.metrics()[: self.settings.epochs])):
+            raise GazekitError(f"{self.folder} has lost its {METRICS_NAME}. Go on with --init.")
+        settings = replace(settings, extended_after=(*self.settings.extended_after, done))
+        return Run(
+            self.folder, replace(self.record, settings=settings, result=None, overrides=overrides)
+        )
+
+    def model_to_extend(self, checkpoint: Path) -> Model:
+        """With the finished weights. Once there is a checkpoint, those may have been replaced."""
+        if not checkpoint.exists():
+            return self.load_model()
+        model = self.settings.config.build(self.settings.framing.size_px)
+        model.load_state_dict(load_tensors(self.folder / WEIGHTS_NAME, _RESTORE)[0])
+        return model
 
     def weights(self) -> Weights:
         return load_tensors(self.folder / WEIGHTS_NAME, _RESTORE, self.result.weights_checksum)[0]
 
     def load_model(self) -> Model:
         """The trained model, on the CPU and ready to be called on uint8 RGB faces."""
-        model = self.settings.config.build(self.settings.framing.size_px)
-        model.load_state_dict(self.weights())
+        if self.settings.known_config is None and (plugins := self.record.origins.get("plugins")):
+            raise GazekitError(
+                f"{self.folder} needs the plugin that defines {self.settings.model}, with the same "
+                f"options. Pass it before the command: gazekit {plugins} ..."
+            )
+        config = self.settings.config
+        now = code_checksums([type(config)])
+        if changed := [
+            name for name in now if self.settings.code.get(name, now[name]) != now[name]
+        ]:
+            note(f"The code of {shortlist(changed)} has changed since {self.folder} was trained.")
+        model = config.build(self.settings.framing.size_px)
+        try:
+            model.load_state_dict(self.weights())
+        except RuntimeError as error:
+            reason = " ".join(str(error).split())
+            raise GazekitError(f"{self.folder} does not fit its model's code: {reason}") from None
         return model.eval()
 
     def metrics(self) -> list[Epoch]:
@@ -192,14 +267,11 @@ RunLocation = str | Path | Run
 
 
 def new_run(
-    folder: Path,
-    settings: Settings,
-    origins: dict[str, str],
-    lineage: Lineage,
-    overrides: tuple[str, ...] = (),
+    folder: Path, settings: Settings, origins: dict[str, str], lineage: Lineage, **more: Any
 ) -> Run:
+    """`more` holds further fields of its `Record`."""
     versions = {name: importlib.metadata.version(name) for name in ("gazekit", "torch", "numpy")}
-    return Run(folder, Record(settings, origins, versions, None, lineage, overrides))
+    return Run(folder, Record(settings, origins, versions, None, lineage, **more))
 
 
 def open_run(folder: RunLocation) -> Run:

@@ -5,6 +5,7 @@ import math
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -28,11 +29,19 @@ class TrainState:
     epoch_loss_sum: float = 0.0
     epoch_s: float = 0.0
     history: list[Epoch] = field(default_factory=list)
+    baseline_error_deg: float | None = None
+    """Of the mean baseline, on the validation set."""
 
     @property
     def best_epoch(self) -> Epoch:
         """On the validation set or, without one, the last."""
         return min(reversed(self.history), key=lambda epoch: epoch.validation_error_deg or 0)
+
+    def is_finished(self, recipe: Recipe) -> bool:
+        """After the last epoch, or after `patience` epochs without a better one."""
+        epochs = len(self.history)
+        is_stalled = epochs > 0 and 0 < recipe.patience <= epochs - self.best_epoch.epoch
+        return is_stalled or epochs >= recipe.epochs
 
 
 class Learner:
@@ -41,8 +50,11 @@ class Learner:
     def __init__(self, model: Model, recipe: Recipe) -> None:
         groups = [{"params": params, "scale": scale} for params, scale in model.parameter_groups()]
         self.model, frozen = model, model.frozen_trunk
-        self.optimizer = torch.optim.AdamW(
-            groups, recipe.lr, recipe.betas, weight_decay=recipe.weight_decay, fused=True
+        common: dict[str, Any] = {"lr": recipe.lr, "weight_decay": recipe.weight_decay}
+        self.optimizer = (
+            torch.optim.AdamW(groups, betas=recipe.betas, fused=True, **common)
+            if recipe.optimizer == "adamw"
+            else torch.optim.SGD(groups, momentum=recipe.betas[0], **common)
         )
         self.ema_model = copy.deepcopy(model, {id(frozen): frozen}) if recipe.average else model
         """What is validated and, in the end, saved. Without averaging, it is the model itself."""
@@ -107,8 +119,7 @@ class Checkpointer:
         state.history.append(epoch)
         state.epoch_loss_sum = state.epoch_s = 0.0
         if epoch.validation_error_deg is not None and state.best_epoch is epoch:
-            weights = self._learner.ema_weights.items()
-            self.best_weights = {name: t.detach().to("cpu", copy=True) for name, t in weights}
+            self._keep_best()
         if is_last:
             self._require_finite_weights()
         elif self._saving_s <= MAX_SAVING_FRACTION * self.unsaved_s:  # GPU epochs take seconds.
@@ -116,6 +127,16 @@ class Checkpointer:
         if self._writes:
             lines = (f"{to_json(epoch)}\n" for epoch in state.history)
             write_atomically(self._path.with_name(METRICS_NAME), "".join(lines))
+
+    def continue_from(self, history: list[Epoch]) -> None:
+        """Go on from the end of a finished run, whose weights the learner holds."""
+        self.state = TrainState(history[-1].step, history=history)
+        if history[-1].validation_error_deg is not None:
+            self._keep_best()
+
+    def _keep_best(self) -> None:
+        weights = self._learner.ema_weights.items()
+        self.best_weights = {name: t.detach().to("cpu", copy=True) for name, t in weights}
 
     def save(self) -> None:
         started_s = time.monotonic()

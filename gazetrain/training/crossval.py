@@ -1,4 +1,4 @@
-"""Leave one person out: every fold in one call, each a run of its own."""
+"""Cross-validation by subject: every fold in one call, each a run of its own."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -7,6 +7,7 @@ from typing import Unpack
 
 from gazedata.common.errors import GazekitError, UsageError, unknown_name
 from gazedata.common.files import lock_output_dir
+from gazedata.common.serialization import digest
 from gazedata.progress import note
 from gazedata.shards.index import Shards, fetch_shards
 
@@ -34,56 +35,63 @@ def crossval(
     model: str | None = None,
     head: RunLocation | None = None,
     init: RunLocation | None = None,
+    k: int | None = None,
     folds: Sequence[str | int] = (),
     seeds: Sequence[int] = (),
     **options: Unpack[TrainingOptions],
 ) -> Comparison:
     """Train and score one run for each subject of the first of `shards`, and write the report.
 
-    Any further shards only add training data. `folds` picks some subjects, by name or by number
-    from 0, so that several jobs can share `out`. Each fold keeps its last epoch, and a finished
-    one is never repeated. Under torchrun, each rank takes whole folds. The other
-    arguments are those of `train`.
+    With `k`, there are that many folds of whole subjects instead. Any further shards only add
+    training data. `folds` picks some, by name or by number from 0, so that several jobs can share
+    `out`. Without `patience`, each fold keeps its last epoch. A finished one is never repeated.
+    Under torchrun, each rank takes whole folds. The other arguments are those of `train`.
     """
     if seeds and options.get("seed") is not None:
         raise UsageError("Give either --seed or --seeds.")
     config = TrainConfig.of(options, model=model, head=head)
     datasets, folder = open_all(shards), Path(out)
-    subjects, folds = _fold_subjects(datasets[0]), [folds] if isinstance(folds, str) else folds
+    subjects = _fold_subjects(datasets[0])
+    groups = {} if k is None else _groups(subjects, k)
+    all_folds = groups or {subject: (subject,) for subject in subjects}
+    wanted = [folds] if isinstance(folds, str) else folds
+    chosen = dict.fromkeys(_pick(str(fold), list(all_folds), datasets[0]) for fold in wanted)
     work = [
-        (checked_seed(seed), subject)
+        (checked_seed(seed), fold)
         for seed in dict.fromkeys(seeds or [config.seed])
-        for subject in dict.fromkeys(
-            _pick(str(fold), subjects, datasets[0]) for fold in folds or subjects
-        )
+        for fold in chosen or all_folds
     ]
     ranks = join_ranks(patience=timedelta(days=365))  # One rank may have a whole fold more.
     mine, alone = work[ranks.rank :: ranks.world_size], Ranks(local_rank=ranks.local_rank)
+
     defaults = Defaults(datasets, config, folder, begun_fold(folder))
     model_init = defaults.model_init(model, head, init)
     splitter = Splitter(datasets, "gaze", model_init.lineage)
-    for _, subject in work:
-        splitter.find_test_subjects([subject])
-    everyone = splitter.split(validate=False)
-    fold_samples = round(everyone.training_samples * (1 - 1 / len(subjects)))
-    name, recipe = defaults.recipe(model_init, fold_samples)
-    trainer = Trainer(datasets, model_init, name, recipe, config, alone, planned_runs=len(mine))
-    common = trainer.settings(everyone, 0)
-    plan = Plan(datasets[0].manifest.dataset, datasets[0].fingerprint, tuple(subjects), common)
+    for fold in chosen or all_folds:
+        splitter.find_test_subjects(all_folds[fold])
+    everyone, (name, recipe) = splitter.split(validate=False), defaults.recipe(model_init)
+    fraction = recipe.data_fraction * (1 - 1 / len(all_folds))
+    recipe = defaults.with_enough_steps(
+        model_init, name, recipe, max(round(everyone.training_samples * fraction), 1)
+    )
+    code = defaults.code(model_init, recipe)
+    trainer = Trainer(datasets, model_init, name, recipe, code, config, alone, len(mine))
+    scored, common = datasets[0], trainer.settings(everyone, 0)
+    plan = Plan(scored.manifest.dataset, scored.fingerprint, tuple(subjects), common, groups)
     study = CrossValidation(folder, plan)
     with lock_output_dir(folder, PLAN_NAME, wait_s=SHARED_FILES_WAIT_S):
         study.save()
         model_init.copy_head(folder)
     fetch_shards(datasets, everyone.training)
 
-    for number, (seed, subject) in enumerate(mine, start=1):
-        note(f"Fold {number} of {len(mine)}: {subject}, seed {seed}")
-        split = splitter.split([subject], validate=False)
-        run = trainer.fit(study.fold_folder(seed, subject), split, seed)
+    for number, (seed, fold) in enumerate(mine, start=1):
+        note(f"Fold {number} of {len(mine)}: {fold}, seed {seed}")
+        split = splitter.split(all_folds[fold], validate=recipe.patience > 0)
+        run = trainer.fit(study.fold_folder(seed, fold), split.sampled(recipe.data_fraction), seed)
         evaluation = fold_evaluation(run, plan.shards_checksum)
         evaluation = evaluation or _score(run, datasets[0], config.runtime, alone)
         scores = evaluation.scores
-        note(scores.failure or f"Error on {subject}: {scores.mean_error_deg:.2f} deg")
+        note(scores.failure or f"Error on {fold}: {scores.mean_error_deg:.2f} deg")
 
     with ranks.handle_dist_errors():
         ranks.barrier()
@@ -101,6 +109,14 @@ def _fold_subjects(shards: Shards) -> list[str]:
     return subjects
 
 
+def _groups(subjects: list[str], k: int) -> dict[str, tuple[str, ...]]:
+    """Subjects are dealt out in the order of their hashes, so every model gets the same folds."""
+    if not 2 <= k <= len(subjects):
+        raise UsageError(f"--k must be from 2 to the number of subjects, {len(subjects)}.")
+    shuffled, digits = sorted(subjects, key=digest), len(str(k - 1))
+    return {f"fold-{n:0{digits}}": tuple(sorted(shuffled[n::k])) for n in range(k)}
+
+
 def _pick(fold: str, subjects: list[str], shards: Shards) -> str:
     """By name, or by number from 0. The numbers 0 to N - 1 always cover each subject once.
 
@@ -109,8 +125,8 @@ def _pick(fold: str, subjects: list[str], shards: Shards) -> str:
     numbers = list(map(str, range(len(subjects))))
     others = iter(sorted(set(subjects) - set(numbers)))
     numbered = {number: number if number in subjects else next(others) for number in numbers}
-    if (name := shards.subject_named(fold)) in subjects:
-        return str(name)
+    if (name := shards.subject_named(fold) or fold) in subjects:
+        return name
     if fold.isdecimal() and str(int(fold)) in numbered:
         return numbered[str(int(fold))]
     raise unknown_name("fold", fold, [*subjects, f"or 0 to {len(subjects) - 1}"])

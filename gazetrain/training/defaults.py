@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gazedata.common.errors import GazekitError, UsageError, unknown_name
+from gazedata.common.plugins import code_checksums
 from gazedata.progress import note
 from gazedata.shards.index import Shards
 from gazedata.sources import source_of
 
+from ..batch import FIELDS
 from ..config import Recipe, TrainConfig
-from ..models import LOSSES
+from ..models import LOSSES, all_models
 from ..runs.run import RECORD_NAME, Run, RunLocation, open_run
 from .model_init import HEAD_COPY_NAME, ModelInit, WeightSource, choose_init
 
@@ -36,13 +38,20 @@ class Defaults:
         self, model: str | None, head: RunLocation | None, init: RunLocation | None
     ) -> ModelInit:
         config, earlier, recorded = self._config, self._earlier, None
-        model = model and model.lower()
+        known = all_models()  # This also loads the plugins' losses and fields.
+        model = model if model is None or model in known else model.lower()
         if earlier and model in (None, earlier.settings.model):
             model, recorded = earlier.settings.model, earlier.settings.config
-            head = self._recorded_head(earlier) if head is None else head
+            if head is None or str(head) == earlier.record.origins.get("head"):
+                head = self._recorded_head(earlier) or head
         elif model is None and init in (None, "none", "imagenet"):
             model = PAPER_MODEL
-            if not (self._is_benchmark or head or init or config.recipe_name or config.model):
+            if not self._is_benchmark and (head or init or config.recipe_name or config.model):
+                note(
+                    f"With these options, the model is {model}. On custom data, "
+                    f"--model {CUSTOM_DATA_MODEL} measures better."
+                )
+            elif not self._is_benchmark:
                 model = CUSTOM_DATA_MODEL
                 note(
                     f"Using {model} and its strong recipe, which measure best on custom data. It "
@@ -50,8 +59,15 @@ class Defaults:
                 )
         return choose_init(model, head, init, config.model, self._datasets, recorded)
 
-    def recipe(self, init: ModelInit, samples: int) -> tuple[str, Recipe]:
-        """A recipe for so many training samples, and its name."""
+    def code(self, init: ModelInit, recipe: Recipe) -> dict[str, str]:
+        """The hashes of the user's own model, loss and fields."""
+        if self._earlier and self._earlier.is_from_0_1:
+            return {}
+        readers = (field.read for field in FIELDS.values())
+        return code_checksums([type(init.config), LOSSES.get(recipe.loss, Recipe), *readers])
+
+    def recipe(self, init: ModelInit) -> tuple[str, Recipe]:
+        """With its name, and with the user's changes."""
         config, earlier = self._config, self._earlier and self._earlier.settings
         if earlier and earlier.recipe and config.recipe_name in (None, earlier.recipe_name):
             return earlier.recipe_name, _checked(config.adjust(earlier.recipe), init)
@@ -59,15 +75,17 @@ class Defaults:
         name = config.recipe_name or next(iter(recipes))
         if name not in recipes:
             raise unknown_name("recipe", name, recipes)
-        recipe = _checked(config.adjust(recipes[name]), init)
-        if init.config.task != "gaze" or (
-            name == "paper" and (config.recipe_name or self._is_benchmark)
-        ):
-            return name, recipe
-        adapted = recipe.for_samples(samples, fixed=config.recipe)
+        return name, _checked(config.adjust(recipes[name]), init)
+
+    def with_enough_steps(self, init: ModelInit, name: str, recipe: Recipe, samples: int) -> Recipe:
+        """For so many training samples. A recorded recipe stays, and so does a published one."""
+        is_published = name == "paper" and (self._config.recipe_name or self._is_benchmark)
+        if self._earlier or is_published or init.config.task != "gaze":
+            return recipe
+        adapted = recipe.for_samples(samples, fixed=self._config.recipe)
         if adapted != recipe:
             note(f"{samples:,} faces are few, so the recipe is adapted to give more steps.")
-        return name, adapted
+        return adapted
 
     def _recorded_head(self, earlier: Run) -> RunLocation | None:
         recorded, origin = earlier.settings.head, earlier.record.origins.get("head", "")
@@ -86,8 +104,8 @@ class Defaults:
 
 
 def _checked(recipe: Recipe, init: ModelInit) -> Recipe:
-    if recipe.loss != "own" and init.config.task != "gaze":
+    if recipe.loss not in ("own", "auto") and init.config.task != "gaze":
         raise UsageError("A head-pose model brings its own loss. Take loss out of the config.")
-    if recipe.loss not in ("own", *LOSSES):
-        raise unknown_name("loss", recipe.loss, ("own", *LOSSES))
+    if recipe.loss not in ("auto", "own", *LOSSES):
+        raise unknown_name("loss", recipe.loss, ("auto", "own", *LOSSES))
     return recipe

@@ -86,6 +86,8 @@ class ModelInit:
         for role, source in {"Head branch": self.head, "Starting weights": self.weights}.items():
             if source.name != "none":
                 yield f"{role}: {source.location}"
+            if source.run and source.run.result.failure:
+                yield f"  That run {source.run.result.failure}"
             earlier = source.run.settings.framing if source.run else framing
             if found := list(differences(earlier, framing, "{name} {first} and now gets {second}")):
                 yield f"  It was trained with {'; '.join(found)}."

@@ -49,7 +49,7 @@ def pretrain_head(
         )
     config, shards = replace(config, model=model), shards or _find_head_pose_shards()
     return _fit(
-        shards, Path(out), config, HEAD_POSE_MODEL, None, init, (), val_shards, all_subjects
+        shards, Path(out), config, HEAD_POSE_MODEL, None, init, (), (), val_shards, all_subjects
     )
 
 
@@ -61,6 +61,7 @@ def train(
     head: RunLocation | None = None,
     init: RunLocation | None = None,
     test_subject: str | Sequence[str] | None = None,
+    val_subject: str | Sequence[str] | None = None,
     val_shards: Locations = (),
     all_subjects: bool = False,
     **options: Unpack[TrainingOptions],
@@ -71,11 +72,16 @@ def train(
     head-pose run, "imagenet" or "none"; by default `runs/head` if that is finished.
     With `test_subject` (one name or several) or `all_subjects`, there is no validation and the last
     epoch is kept. Otherwise the best epoch is, on the official val split or a tenth of the
-    subjects; `val_shards` replaces those. An official test split is never used.
+    subjects; `val_subject` or `val_shards` replaces those, also beside test subjects. An official
+    test split is never used. Called with more epochs, a finished run goes on.
     """
     config = TrainConfig.of(options, model=model, head=head)
-    testers = [test_subject] if isinstance(test_subject, str) else list(test_subject or ())
-    return _fit(shards, Path(out), config, model, head, init, testers, val_shards, all_subjects)
+    testers, validators = (
+        [x] if isinstance(x, str) else list(x or ()) for x in (test_subject, val_subject)
+    )
+    return _fit(
+        shards, Path(out), config, model, head, init, testers, validators, val_shards, all_subjects
+    )
 
 
 def _fit(
@@ -86,19 +92,23 @@ def _fit(
     head: RunLocation | None,
     init: RunLocation | None,
     test_subjects: Sequence[str],
+    val_subjects: Sequence[str],
     val_shards: Locations,
     all_subjects: bool,
 ) -> Run:
-    if val_shards and all_subjects:
-        raise UsageError("--val-shards cannot be combined with --all-subjects.")
+    if sum(map(bool, (val_subjects, val_shards, all_subjects))) > 1:
+        raise UsageError("Give only one of --val-subject, --val-shards and --all-subjects.")
     datasets, validation_sets = open_all(shards), open_all(val_shards) if val_shards else []
     defaults = Defaults(datasets, config, folder, begun_run(folder))
     model_init = defaults.model_init(model, head, init)
     label = TASKS[model_init.config.task].label
     splitter = Splitter(datasets, label, model_init.lineage, validation_sets)
-    split = splitter.split(test_subjects, validate=not (all_subjects or test_subjects))
-    name, recipe = defaults.recipe(model_init, split.training_samples)
-    trainer = Trainer(split.datasets, model_init, name, recipe, config, join_ranks())
+    name, recipe = defaults.recipe(model_init)
+    validate = not all_subjects and (not test_subjects or recipe.patience > 0)
+    split = splitter.split(test_subjects, validate, val_subjects).sampled(recipe.data_fraction)
+    recipe = defaults.with_enough_steps(model_init, name, recipe, split.training_samples)
+    code = defaults.code(model_init, recipe)
+    trainer = Trainer(split.datasets, model_init, name, recipe, code, config, join_ranks())
     return trainer.fit(folder, split, config.seed, keep_head=True)
 
 

@@ -103,7 +103,8 @@ def memory(folder):
         sizes_mb.append(resident_mb())
         return network(*faces, **fields)
 
-    watched.metadata, watched.inputs = network.metadata, network.inputs
+    for name in ("metadata", "inputs", "output_names"):
+        setattr(watched, name, getattr(network, name))
     predictor = Predictor(watched, open_finder(), OPTICS)
     tally = gazetrain.predict(predictor, [clip], out=folder / "long.csv")
     assert tally.faces == len(sizes_mb) == LONG_FRAMES, tally

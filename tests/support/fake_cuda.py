@@ -23,7 +23,7 @@ from gazetrain.models.head_pose import HeadPoseConfig
 from gazetrain.models.tracing import tensors_in
 from gazetrain.training.checkpoint import Learner
 from gazetrain.training.objective import Objective
-from gazetrain.training.trainer import train_step
+from gazetrain.training.trainer import micro_batches, train_step
 
 CUDA = torch.device("cuda", 0)
 HEAD_OUTPUTS = {"rotation": "rotation6d", "hopenet": "hopenet"}
@@ -173,11 +173,12 @@ def step_peaks_bytes(config, recipe, size_px, bfloat16=True, steps=2):
         for step in range(steps):
             draws = draw_changes(np.random.default_rng(step), count)
             changed = augment(batch, recipe.augmentation, draws)
-            loss = train_step(learner, objective, changed, 1, recipe, step, 100)
+            loss = train_step(learner, objective, changed, 1, recipe, step, range(100))
         # DistributedDataParallel fails on a parameter that gets no gradient.
         assert all(p.grad is not None for p in model.parameters() if p.requires_grad)
         training_bytes = watch.take_peak_bytes()
+        part = micro_batches(batch, recipe.accumulation_steps, 0)[0]
         with torch.no_grad():
-            prediction = learner.ema_model.eval()(**vars(batch.only(model.inputs)))
+            prediction = learner.ema_model.eval()(**vars(part.only(model.inputs)))
         assert (loss.device, prediction.device, prediction.dtype) == (CUDA, CUDA, torch.float32)
         return training_bytes, watch.take_peak_bytes()

@@ -24,7 +24,7 @@ from gazetrain.tasks import TASKS
 class Stub:
     """Stands in for a network: it gives every face one answer, and keeps the last crops."""
 
-    inputs = ("eye_centers_px",)
+    inputs, output_names = ("eye_centers_px",), ("the label",)
 
     def __init__(self, answer=(0, 0, -1), framing=Framing()):  # noqa: B008
         self.answer = np.array(answer, float)

@@ -81,7 +81,7 @@ def test_a_resumed_run_keeps_its_model_and_recipe_when_the_defaults_change(custo
     whole = gazetrain.train(custom, "whole", epochs=2)
     stop_after_an_epoch(monkeypatch, lambda: gazetrain.train(custom, epochs=2))
     monkeypatch.setattr("gazetrain.training.defaults.CUSTOM_DATA_MODEL", "gazetr-conv")
-    monkeypatch.setattr(eye_band, "REAL_FACES", config.Augmentation())
+    monkeypatch.setattr(eye_band, "_AUGMENTATION", config.Augmentation())
     assert gazetrain.train(custom, epochs=2).result == whole.result
 
 

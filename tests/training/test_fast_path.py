@@ -51,7 +51,7 @@ def test_the_tuned_step_follows_the_plain_one(people, head_run, device, precisio
     order = [batch for epoch in range(10) for batch in epoch_batches(np.arange(48), 24, 0, epoch)]
     tuned, expected = [], []
     for batch in BatchLoader(corpus, hardware.device, ["gaze"], features=features).read(order):
-        tuned.append(train_step(learner, objective, batch, 1, recipe, len(tuned), 20).item())
+        tuned.append(train_step(learner, objective, batch, 1, recipe, len(tuned), range(20)).item())
         batch = batch.map(torch.Tensor.cpu)
         x, y, z = batch.gaze.T
         estimate = plain.estimate(Faces(batch.images))
@@ -116,7 +116,7 @@ def test_the_moving_average_is_the_reported_model():
 
     batch = Faces(torch.randint(255, (4, 32, 32, 3), dtype=torch.uint8), gaze=torch.eye(3)[[0] * 4])
     for step in range(4):
-        train_step(learner, Objective(model, "l1", CPU), batch, 1, recipe, step, steps=4)
+        train_step(learner, Objective(model, "l1", CPU), batch, 1, recipe, step, range(4))
         history.append(model.out.bias.detach().clone())
     a, b, c, d = history
     torch.testing.assert_close(learner.ema_model.out.bias, (a + b) / 8 + c / 4 + d / 2)

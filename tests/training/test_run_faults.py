@@ -99,7 +99,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(strangers, tmp_path, monkeypatch)
     ):
         at_step(patch, 4, lambda batch: patch.setattr(os, "fsync", full))
         gazetrain.pretrain_head(strangers, tmp_path / "cut", **options)
-    names = {path.name for path in (tmp_path / "cut").iterdir()} - {".lock"}
+    names = {path.name for path in (tmp_path / "cut").iterdir()} - {".lock", "tensorboard"}
     assert names == {"run.json", "metrics.jsonl", "checkpoint.safetensors"}
     assert gazetrain.pretrain_head(strangers, tmp_path / "cut", **options).result == whole.result
 

@@ -43,7 +43,7 @@ def test_the_main_job_from_the_command_line(people, tmp_path, monkeypatch):
     train = ("train", "--shards", people, "--test-subject", "p00", "--model", "three-branch-small")
     assert "Head branch: runs/head" in run(*train, "--epochs", 1).stderr
     assert "already finished" in run(*train, "--epochs", 1).stderr
-    assert "epochs was 1, and is now 2" in run(*train, "--epochs", 2, status=1).stderr
+    assert "lr was 0.0002, and is now" in run(*train, "--epochs", 1, "--lr", 1, status=1).stderr
     evaluate = ("evaluate", "runs/gaze", "--shards", people, "--json")
     cached = json.loads(run(*evaluate).stdout)
     scores = json.loads(run(*evaluate, "--precision", "float32").stdout)
