@@ -95,8 +95,8 @@ def normalize(dataset: str, raw: Path, out: Path, **options: Any) -> None:
         click.echo(f"    {skip}")
     if manifest.kept < manifest.listed:
         click.echo(f"  {out / 'skipped.csv'} names each of them")
-    if unlevelled := manifest.unlevelled:
-        click.echo(f"  {unlevelled:,} kept unturned: no usable eye line")
+    if unrotated := manifest.unrotated:
+        click.echo(f"  {unrotated:,} kept unrotated: no usable eye line")
     if manifest.labelled["gaze"] and (unlabelled := manifest.kept - manifest.labelled["gaze"]):
         click.echo(f"  {unlabelled:,} kept without a gaze label")
     if summary.samples_removed:

@@ -14,8 +14,7 @@ import gazetrain
 from gazedata import GazekitError, normalize_dataset
 from gazedata.camera import Framing
 from gazedata.pages import Page, Section, Table
-from gazedata.shards.manifest import Dataset
-from gazedata.shards.manifest import Settings as ShardSettings
+from gazedata.shards.manifest import Dataset, ShardSettings
 from gazedata.synthetic import synthesize
 from gazekit_cli.main import gazekit
 from gazetrain.config import Recipe

@@ -14,7 +14,7 @@ from gazedata import GazekitError, normalize_dataset, open_shards
 from gazedata.synthetic import synthesize
 from gazekit_cli.main import gazekit
 from gazetrain.data.loader import BatchLoader
-from gazetrain.training.trainer import Trainer
+from gazetrain.training.job import TrainingJob
 
 SUBJECTS, FRAMES = ["p00", "p01", "p02"], 3
 TINY = {"model": "three-branch-small", "head": "none", "epochs": 1, "batch_size": 6}
@@ -73,7 +73,7 @@ def shards(raw):
 @pytest.fixture(scope="module")
 def whole(shards):
     """An undisturbed cross-validation, and the positions that each fold read while it trained."""
-    read, training, fit, read_batches = {}, [], Trainer.fit, BatchLoader.read
+    read, training, fit, read_batches = {}, [], TrainingJob.fit, BatchLoader.read
 
     def watched_fit(self, folder, *args):
         training.append(read.setdefault(folder.name, []))
@@ -88,7 +88,7 @@ def whole(shards):
         return read_batches(self, batches)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Trainer, "fit", watched_fit)
+        patch.setattr(TrainingJob, "fit", watched_fit)
         patch.setattr(BatchLoader, "read", watched_read)
         return gazetrain.crossval(shards, shards.with_name("whole"), device="cpu", **TINY), read
 

@@ -18,7 +18,13 @@ from gazedata.images import encode_jpeg
 from gazedata.inspection import angles
 from gazedata.inspection.report import direction_maps
 from gazedata.normalize import Labels
-from gazedata.shards.manifest import FORMAT_VERSION, OPTIONAL_LABELS, Dataset, Manifest, Settings
+from gazedata.shards.manifest import (
+    FORMAT_VERSION,
+    OPTIONAL_LABELS,
+    Dataset,
+    Manifest,
+    ShardSettings,
+)
 from gazedata.shards.writer import write_shard
 from gazedata.synthetic import synthesize
 from gazekit_cli.main import gazekit
@@ -45,7 +51,7 @@ def write_folder(folder, *parts):
     labels = [one.labels for part in parts for one in part]
     manifest = Manifest(
         Dataset("made", "Made", "made", "any use", None),
-        Settings("normalized", Framing(size_px=32)),
+        ShardSettings("normalized", Framing(size_px=32)),
         versions={},
         listed=len(labels) + 8,
         kept=len(labels),

@@ -5,22 +5,30 @@ The journal is separate from the manifest because it depends on the raw files' m
 
 import contextlib
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from ..common.errors import GazekitError
 from ..common.files import write_atomically, writing
 from ..common.serialization import digest, parse, require_same, to_json
 from ..shards.local import candidate_paths, find_intact
-from ..shards.manifest import JOURNAL_NAME, MANIFEST_NAME, Dataset, Settings, Shard, read_manifest
+from ..shards.manifest import (
+    JOURNAL_NAME,
+    MANIFEST_NAME,
+    Dataset,
+    Shard,
+    ShardSettings,
+    label_bit,
+    read_manifest,
+)
 from ..shards.sample import read_key
 from ..sources.base import Skip
+
+_GIVEN_LABELS = label_bit("gaze") | label_bit("head_rotation")
 
 
 @dataclass(frozen=True)
@@ -38,7 +46,7 @@ class Outcome:
 @dataclass(frozen=True)
 class JournalHeader:
     dataset: Dataset
-    settings: Settings
+    settings: ShardSettings
     files: tuple[str, ...]
     """The shards that gazekit may have written here, and so may delete."""
 
@@ -49,7 +57,7 @@ class Journal:
     Until a command succeeds, a name keeps all its outcomes, the oldest first.
     """
 
-    def __init__(self, folder: Path, dataset: Dataset, settings: Settings) -> None:
+    def __init__(self, folder: Path, dataset: Dataset, settings: ShardSettings) -> None:
         """Read what is there, refusing a folder that was started with other settings."""
         self._path = folder / JOURNAL_NAME
         self._dataset, self._settings = dataset, settings
@@ -96,7 +104,7 @@ class Journal:
             raise GazekitError(f"{self._path} is damaged. Name a new output folder.") from None
 
 
-def _options(dataset: Dataset, settings: Settings) -> dict[str, object]:
+def _options(dataset: Dataset, settings: ShardSettings) -> dict[str, object]:
     choices = {"dataset": dataset.name, "seed": dataset.rendering_seed} | vars(settings)
     if dataset.already_cut:  # Then it describes the download, and is not an option.
         del choices["evaluation_lists"]
@@ -120,40 +128,59 @@ class SampleId(NamedTuple):
     """None if its shard is damaged or missing."""
     raw_hash: int | None
     subject: str
+    labels: int
+    """A bit for each optional label that it has."""
 
 
 def lost_samples(folder: Path, old: Sequence[Shard], new: Sequence[Shard]) -> list[SampleId]:
     """The samples of `old` that have no match in `new`. A new sample matches at most one.
 
-    A match has the same key (its image or label may be edited) or the same raw image (which may
-    be renamed). If a sample's key cannot be read, any added sample of its subject is a match.
+    A match has the same key or the same raw image (which may be renamed), and every label. If a
+    sample's key cannot be read, any added sample of its subject is a match.
     """
     unchanged = {shard.sha256 for shard in new}
     replaced = [(s, find_intact(folder, s)) for s in old if s.sha256 not in unchanged]
     if not replaced:
         return []
-    if _have_no_image_in_common(old, new):  # Two tables may well use the same file names.
-        return list(_sample_ids(replaced))
     new_files = [(s, next(filter(Path.exists, candidate_paths(folder, s)))) for s in new]
-    new_keys = {sample.key for sample in _sample_ids(new_files)}
-    gone = [sample for sample in _sample_ids(replaced) if sample.key not in new_keys]
+    successors = _successors(old, _sample_ids(replaced), _sample_ids(new_files))
+    gone = [sample for sample in _sample_ids(replaced) if sample.key not in successors]
     if not gone:
         return []
 
     old_keys, earlier = {s.key for s in _sample_ids(replaced)}, {shard.sha256 for shard in old}
     rebuilt = [(shard, path) for shard, path in new_files if shard.sha256 not in earlier]
     added = [sample for sample in _sample_ids(rebuilt) if sample.key not in old_keys]
-    by_image = attrgetter("raw_hash")
+    by_image = attrgetter("raw_hash", "labels")
     gone, added = _unpaired(gone, added, by_image), _unpaired(added, gone, by_image)
     unread = [sample for sample in gone if sample.key is None]
     return [s for s in gone if s.key is not None] + _unpaired(unread, added, attrgetter("subject"))
 
 
-def _have_no_image_in_common(old: Sequence[Shard], new: Sequence[Shard]) -> bool:
-    if not (new and all(shard.image_hashes for shard in old)):
-        return False
-    before, after = (np.concatenate([s.hash_rows[:, 0] for s in shards]) for shards in (old, new))
-    return not np.isin(before, after).any()
+def _successors(
+    shards: Sequence[Shard], old: Iterable[SampleId], new: Iterable[SampleId]
+) -> set[str | None]:
+    """The keys of the old samples that a new one of the same key replaces.
+
+    Two tables may well use the same file names. So another image counts as an edit only if its
+    subject stays the same, and keeps at least half of their images.
+    """
+    by_key = {sample.key: sample for sample in new}
+    kept: set[str | None] = set()
+    edited: dict[str, list[str | None]] = defaultdict(list)
+    for sample in old:
+        successor = by_key.get(sample.key)
+        if successor is None or sample.labels & ~successor.labels & _GIVEN_LABELS:
+            continue
+        if sample.raw_hash == successor.raw_hash:
+            kept.add(sample.key)
+        elif sample.subject == successor.subject:
+            # Version 0.1.0 stored no hash, so nothing says that the image is another.
+            (kept.add if sample.raw_hash is None else edited[sample.subject].append)(sample.key)
+    counts: Counter[str] = Counter()
+    for group in (group for shard in shards for group in shard.groups):
+        counts[group.subject] += group.samples
+    return kept.union(*(keys for name, keys in edited.items() if 2 * len(keys) <= counts[name] + 1))
 
 
 def _sample_ids(files: Iterable[tuple[Shard, Path | None]]) -> Iterator[SampleId]:
@@ -163,7 +190,7 @@ def _sample_ids(files: Iterable[tuple[Shard, Path | None]]) -> Iterator[SampleId
         keys = _keys(path, [0, *rows["end"][:-1].tolist()]) if path else unknown
         hashes = shard.hash_rows[:, 0].tolist() or unknown
         subjects = [shard.groups[number].subject for number in rows["group"].tolist()]
-        yield from map(SampleId, keys, hashes, subjects)
+        yield from map(SampleId, keys, hashes, subjects, rows["labels"].tolist())
 
 
 def _keys(path: Path, starts: list[int]) -> list[str]:

@@ -26,8 +26,8 @@ from ..shards.manifest import (
     SKIPPED_NAME,
     Dataset,
     Manifest,
-    Settings,
     Shard,
+    ShardSettings,
     check_manifest_size,
     label_bit,
 )
@@ -61,7 +61,7 @@ class Job:
     path: Path
     source: Source
     plan: ShardPlan
-    settings: Settings
+    settings: ShardSettings
     versions: dict[str, str]
     earlier: list[Outcome]
 
@@ -135,7 +135,7 @@ def normalize_dataset(
             f"{source.title} has no preset {preset!r}. Choose {' or '.join(source.framings)}."
         )
     framing = replace(source.framings[preset], size_px=size_px)
-    settings = Settings(preset, framing, source.follows_evaluation_lists)
+    settings = ShardSettings(preset, framing, source.follows_evaluation_lists)
     seed = rendering_seed(source.download)
     licence = source.licence if seed is None else "no dataset's terms apply: the faces are rendered"
     info = Dataset(name, source.title, source.family, licence, seed, source.already_cut)
@@ -246,7 +246,7 @@ def _run(
 
 def _manifest(
     dataset: Dataset,
-    settings: Settings,
+    settings: ShardSettings,
     versions: dict[str, str],
     outcomes: list[Outcome],
     skips: list[Skip],

@@ -46,7 +46,7 @@ class Landmarks:
     """Left, top, right, bottom."""
     confidence: float
     """The probability that this is a face, from 0 to 1."""
-    surroundings: Square
+    search_region: Square
     """Where to look for it in the next frame."""
 
     def covers(self, point_px: FloatArray) -> bool:

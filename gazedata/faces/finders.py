@@ -75,7 +75,7 @@ class MeshFinder:
             rigid_points_px=np.column_stack([mesh_px, depths_px])[RIGID_POINTS],
             box_px=np.concatenate([mesh_px.min(0), mesh_px.max(0)]),
             confidence=float(_sigmoid(logit)),
-            surroundings=_surroundings(mesh_px),
+            search_region=_search_region(mesh_px),
         )
 
 
@@ -128,7 +128,7 @@ def _in_image(points_px: FloatArray, square: Square, size_px: int) -> FloatArray
     return (points_px - 0.5) @ matrix[:2, :2].T + matrix[:2, 2]
 
 
-def _surroundings(mesh_px: FloatArray) -> Square:
+def _search_region(mesh_px: FloatArray) -> Square:
     roll_rad = slope_rad(mesh_px[SIX_POINTS[0]], mesh_px[SIX_POINTS[3]])
     rotation = axis_rotation("z", roll_rad)[:2, :2]
     level_px = mesh_px @ rotation

@@ -34,7 +34,7 @@ PROFILE_SHIFT_MM, UPWARD_SHIFT_MM = 25.0, 6.0
 def find_faces(finder: FaceFinder, image: Image) -> list[Landmarks]:
     """The faces in an RGB image, the largest first."""
     faces = _search(finder, image, _windows(image), [])
-    return sorted(faces, key=lambda face: -face.surroundings.side_px)
+    return sorted(faces, key=lambda face: -face.search_region.side_px)
 
 
 class NoMainFace(Exception):
@@ -47,7 +47,7 @@ def main_face(finder: FaceFinder, image: Image, camera: Camera) -> Face:
     face = locate(found[0], camera) if found else None
     if face is None:
         raise NoMainFace("no face")
-    first_px, *others_px = (landmarks.surroundings.side_px for landmarks in found)
+    first_px, *others_px = (landmarks.search_region.side_px for landmarks in found)
     if first_px < MAIN_FACE_SIZE_RATIO * max(others_px, default=0):
         raise NoMainFace("several faces of similar size")
     return face
@@ -64,7 +64,7 @@ class Tracker:
     def __call__(self, image: Image) -> list[Landmarks]:
         tracked: list[Landmarks] = []
         for earlier in self._faces:
-            _add(tracked, self._finder.landmarks(image, earlier.surroundings))
+            _add(tracked, self._finder.landmarks(image, earlier.search_region))
         if not self._frames:
             self._faces = find_faces(self._finder, image)
         else:
@@ -115,11 +115,11 @@ def _search(
 def _refined_landmarks(finder: FaceFinder, image: Image, place: Square) -> Landmarks | None:
     """Two passes, so that a photo gets the same crop as a tracked video frame."""
     rough = finder.landmarks(image, place)
-    return finder.landmarks(image, rough.surroundings) if rough else None
+    return finder.landmarks(image, rough.search_region) if rough else None
 
 
 def _add(faces: list[Landmarks], new: Landmarks | None) -> None:
-    if new and not any(face.covers(new.surroundings.center_px) for face in faces):
+    if new and not any(face.covers(new.search_region.center_px) for face in faces):
         faces.append(new)
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ..geometry import FloatArray, facing_direction, gaze_to_angles
 from ..progress import progress
 from ..shards.index import Shards
-from ..shards.manifest import OPTIONAL_LABELS, Dataset, Group, Settings, count_samples
+from ..shards.manifest import OPTIONAL_LABELS, Dataset, Group, ShardSettings, count_samples
 from ..sources.base import SplitName
 
 DIRECTIONS = {"gaze": "gaze", "head": "facing"}
@@ -99,7 +99,7 @@ class Inspection:
     folder: str
     dataset: Dataset
     rendered: bool
-    settings: Settings
+    settings: ShardSettings
     shards: int
     """Each of them matched its hash."""
     shards_in_folder: int
@@ -134,7 +134,7 @@ def summarize(shards: Shards, angles: Angles) -> Inspection:
         samples=len(shards),
         subjects=len({group.subject for group in groups}),
         labelled={label: int(shards.with_label(label).sum()) for label in OPTIONAL_LABELS},
-        unturned=int((~can_level).sum()) if manifest.unlevelled else 0,
+        unturned=int((~can_level).sum()) if manifest.unrotated else 0,
         listed=manifest.listed,
         filtered=manifest.filtered,
         damaged=manifest.damaged,

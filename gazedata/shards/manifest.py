@@ -54,7 +54,7 @@ class Dataset:
 
 
 @dataclass(frozen=True)
-class Settings:
+class ShardSettings:
     """The options that determine the shards' bytes, besides the raw files."""
 
     preset: Preset
@@ -106,7 +106,7 @@ class Shard:
 @dataclass(frozen=True)
 class Manifest:
     dataset: Dataset
-    settings: Settings
+    settings: ShardSettings
     versions: dict[str, str]
     listed: int
     kept: int
@@ -128,7 +128,7 @@ class Manifest:
             raise ValueError("its counts do not add up")
 
     @property
-    def unlevelled(self) -> int:
+    def unrotated(self) -> int:
         """How many samples could not have their roll removed, lacking a head pose and eye line."""
         if self.dataset.already_cut or not self.settings.framing.remove_roll:
             return 0

@@ -21,8 +21,8 @@ from ..progress import note
 from ..screen import Screen
 from .base import Crop, Entry, Filtered, Frame, Preset, Source, SplitName, make_key
 from .download import UNDECODABLE, BadFile, Folder
-from .label_table import Row, read_label_table
-from .rig import Rig, choose_optics, read_screen
+from .label_table import LabelRow, read_label_table
+from .rig import Rig, choose_intrinsics, read_screen
 
 SPLITS: dict[str, SplitName] = {"train": "train", "val": "val", "validation": "val", "test": "test"}
 
@@ -52,7 +52,9 @@ class Custom(Source):
         self.already_cut = any(row.normalized for row in rows)
         if self.already_cut:
             _check_normalized(rows, has_rig=any(x is not None for x in (camera, fov_deg, screen)))
-        default = Rig(choose_optics(camera, fov_deg), read_screen(Path(screen)) if screen else None)
+        default = Rig(
+            choose_intrinsics(camera, fov_deg), read_screen(Path(screen)) if screen else None
+        )
         self._rigs = default.for_rows(rows, table.parent)
         if not self.already_cut:
             finder_files()  # Fetched here, and not by every worker at once.
@@ -76,7 +78,7 @@ class Custom(Source):
             yield Entry(key, row.image, row.subject, row.subject, row.place, annotation, (), split)
 
     def load(self, entry: Entry) -> Frame | Crop:
-        row, rig = Row._make(entry.annotation[0]), Rig.from_builtins(entry.annotation[1])
+        row, rig = LabelRow._make(entry.annotation[0]), Rig.from_builtins(entry.annotation[1])
         content = self.download.read(entry.source)
         try:
             image = decode_photo(content)
@@ -98,7 +100,7 @@ def _key(image: str, face_number: int) -> str:
     return make_key(f"{name}-{face_number}" if face_number else name)
 
 
-def _find_face(row: Row, image: Image, camera: Camera) -> Face:
+def _find_face(row: LabelRow, image: Image, camera: Camera) -> Face:
     """The row's face, with its head-pose label in place of the landmarks' estimate."""
     head_rotation = row.head_rotation
     if row.box_px:
@@ -135,8 +137,8 @@ def _finder() -> FaceFinder:
     return _thread_local.finder
 
 
-def _check_subjects(rows: list[Row]) -> None:
-    firsts: dict[str, Row] = {}
+def _check_subjects(rows: list[LabelRow]) -> None:
+    firsts: dict[str, LabelRow] = {}
     has_splits = any(row.split for row in rows)
     for row in rows:
         if not row.subject:
@@ -156,7 +158,7 @@ def _check_subjects(rows: list[Row]) -> None:
             )
 
 
-def _note_pan_and_tilt(rows: list[Row]) -> None:
+def _note_pan_and_tilt(rows: list[LabelRow]) -> None:
     """Measured Euler angles have some roll. Without any, they may be a pan and a tilt."""
     angles_rad = [row.head_rad for row in rows if row.head_rad and not row.head_pans_first]
     is_oblique = any(abs(pitch * yaw) > math.radians(30) ** 2 for pitch, yaw, _ in angles_rad)
@@ -167,7 +169,7 @@ def _note_pan_and_tilt(rows: list[Row]) -> None:
         )
 
 
-def _check_normalized(rows: list[Row], has_rig: bool) -> None:
+def _check_normalized(rows: list[LabelRow], has_rig: bool) -> None:
     if has_rig:
         raise UsageError(
             "The table's faces are already normalized. Leave out --camera, --fov and --screen."
@@ -185,7 +187,7 @@ def _check_normalized(rows: list[Row], has_rig: bool) -> None:
             )
 
 
-def _dataset_name(table: Path, rows: list[Row]) -> str:
+def _dataset_name(table: Path, rows: list[LabelRow]) -> str:
     names = sorted({row.dataset for row in rows} - {""})
     if len(names) > 1:
         raise GazekitError(
@@ -194,7 +196,9 @@ def _dataset_name(table: Path, rows: list[Row]) -> str:
     return "".join(names)
 
 
-def _screens_by_subject(rows: list[Row], rigs: dict[tuple[str, str], Rig]) -> dict[str, Screen]:
+def _screens_by_subject(
+    rows: list[LabelRow], rigs: dict[tuple[str, str], Rig]
+) -> dict[str, Screen]:
     """Only for subjects whose rows all have the same screen."""
     seen: dict[str, set[Screen | None]] = {}
     for row in rows:

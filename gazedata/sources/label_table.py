@@ -46,7 +46,7 @@ _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?", re.ASCII | re.
 _MAYBE_THOUSANDS = re.compile(r"[+-]?([1-9]|1\d)[.,]\d{3}")  # No length reaches 20,000.
 
 
-class Row(NamedTuple):
+class LabelRow(NamedTuple):
     """Built-in values only, so that it can be an entry's annotation."""
 
     place: str
@@ -109,7 +109,7 @@ class Row(NamedTuple):
         return screen.in_camera_mm(numbers * (screen.mm_per_px if self.label == SCREEN_PX else 1))
 
 
-def read_label_table(path: Path, *, needs_camera_gaze: bool = True) -> list[Row]:
+def read_label_table(path: Path, *, needs_camera_gaze: bool = True) -> list[LabelRow]:
     """Every row, or an error that names the first wrong line.
 
     Without `needs_camera_gaze`, a row may have only a head pose, or be a normalized face.
@@ -118,7 +118,7 @@ def read_label_table(path: Path, *, needs_camera_gaze: bool = True) -> list[Row]
     all_lines, delimiter = (_workbook_lines(path), ",") if is_workbook else _text_lines(path)
     lines = ((place, cells) for place, cells in all_lines if any(cells))
     columns = _Columns.of(*next(lines), needs_camera_gaze)
-    rows: list[Row] = []
+    rows: list[LabelRow] = []
     lengths = _DecimalMarkCheck()
     for place, line in lines:
         if len(rows) == MAX_ROWS:
@@ -295,7 +295,7 @@ class _DecimalMarkCheck:
                 )
 
 
-def _row(place: str, cells: dict[str, str], columns: _Columns) -> Row:
+def _row(place: str, cells: dict[str, str], columns: _Columns) -> LabelRow:
     def filled(names: Names) -> Names:
         return names if any(cells[name] for name in names) else ()
 
@@ -313,7 +313,7 @@ def _row(place: str, cells: dict[str, str], columns: _Columns) -> Row:
     # Of two labels, one may be left empty.
     head = filled(columns.head) if columns.gaze else columns.head
     gaze = filled(columns.gaze) if head and not columns.needs_gaze else columns.gaze
-    return Row(
+    return LabelRow(
         place,
         gaze,
         numbers(gaze),

@@ -15,7 +15,7 @@ from ..common.serialization import parse
 from ..screen import Screen
 from .camera_file import read_camera_file
 from .download import BadFile, Folder, RawStore
-from .label_table import Row
+from .label_table import LabelRow
 from .matlab import MatlabFile
 
 POSE_FILE, SIZE_FILE = "monitorPose.mat", "screenSize.mat"
@@ -47,9 +47,9 @@ class Rig:
         camera = Camera(np.array(matrix), None if lens is None else np.array(lens), fisheye)
         return cls(CalibratedCamera(camera, size_px), screen)
 
-    def for_rows(self, rows: Iterable[Row], folder: Path) -> dict[tuple[str, str], "Rig"]:
+    def for_rows(self, rows: Iterable[LabelRow], folder: Path) -> dict[tuple[str, str], "Rig"]:
         """By a row's camera and screen: the files that it names, or else this rig's."""
-        intrinsics = cache(lambda name: read_optics(folder / name) if name else self.intrinsics)
+        intrinsics = cache(lambda name: read_intrinsics(folder / name) if name else self.intrinsics)
         screen = cache(lambda name: read_screen(folder / name) if name else self.screen)
         rigs = {}
         for row in rows:
@@ -62,15 +62,15 @@ class Rig:
         return rigs
 
 
-def choose_optics(camera: str | Path | Camera | None, fov_deg: float | None) -> Intrinsics:
+def choose_intrinsics(camera: str | Path | Camera | None, fov_deg: float | None) -> Intrinsics:
     if camera is None:
         return FieldOfView(USUAL_FOV_DEG if fov_deg is None else fov_deg)
     if fov_deg is not None:
         raise UsageError("A calibrated camera has its own field of view. Leave out --fov.")
-    return CalibratedCamera(camera) if isinstance(camera, Camera) else read_optics(Path(camera))
+    return CalibratedCamera(camera) if isinstance(camera, Camera) else read_intrinsics(Path(camera))
 
 
-def read_optics(path: Path) -> CalibratedCamera:
+def read_intrinsics(path: Path) -> CalibratedCamera:
     """A calibration file as OpenCV's users save it, or MPIIFaceGaze's `Camera.mat`."""
     if path.suffix.lower() != ".mat":
         return read_camera_file(path)

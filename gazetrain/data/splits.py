@@ -125,9 +125,9 @@ class Splitter:
         split = Split(self._datasets, training, _within(usable, held_out), protocol, names)
         if split.training_samples < 2:
             raise GazekitError(
-                f"{shortlist(str(part.folder) for part in self._datasets)}: fewer than 2 samples are "
-                f"left to train on, {protocol} and without any test split. Subjects who share an "
-                "image count as one person. Normalize more subjects."
+                f"{shortlist(str(part.folder) for part in self._datasets)}: fewer than 2 samples "
+                f"are left to train on, {protocol} and without any test split. Subjects who share "
+                "an image count as one person. Normalize more subjects."
             )
         return split
 

@@ -21,7 +21,7 @@ from gazedata.geometry import (
 from gazedata.images import read_photo
 from gazedata.normalize import frame_faces
 from gazedata.progress import note
-from gazedata.sources.label_table import Row, read_label_table
+from gazedata.sources.label_table import LabelRow, read_label_table
 from gazedata.sources.rig import Rig
 
 from .backends import ModelMetadata
@@ -121,7 +121,7 @@ def calibrate(predictor: "Predictor", labels: str | Path, out: str | Path) -> Ca
     require_apart([Path(out)], [path, *(path.parent / name for name in named)])
     require_replaceable(Path(out), CALIBRATION)
 
-    points, rigs = [], Rig(predictor.optics, predictor.screen).for_rows(rows, path.parent)
+    points, rigs = [], Rig(predictor.intrinsics, predictor.screen).for_rows(rows, path.parent)
     for row in rows:
         as_taken = replace(predictor, **vars(rigs[row.camera, row.screen]))
         try:
@@ -144,7 +144,7 @@ def calibrate(predictor: "Predictor", labels: str | Path, out: str | Path) -> Ca
     return calibration
 
 
-def _check_rows(path: Path, rows: list[Row]) -> None:
+def _check_rows(path: Path, rows: list[LabelRow]) -> None:
     if len(subjects := {row.subject for row in rows}) > 1:
         raise GazekitError(
             f"{path} has several subjects: {shortlist(map(repr, sorted(subjects)))}. "
@@ -158,7 +158,7 @@ def _check_rows(path: Path, rows: list[Row]) -> None:
 
 
 def _prediction_and_label(
-    predictor: "Predictor", row: Row, folder: Path
+    predictor: "Predictor", row: LabelRow, folder: Path
 ) -> tuple[FloatArray, FloatArray]:
     image = read_photo(folder / row.image)
     finder, camera = predictor.finder, predictor.camera(image)

@@ -29,12 +29,12 @@ class ResumableTracker(Tracker):
     """A frame's faces depend on the frames before it, through this state alone."""
 
     def state(self) -> list[Any]:
-        return [self._frames, self._looks, [face.surroundings for face in self._faces]]
+        return [self._frames, self._looks, [face.search_region for face in self._faces]]
 
     def load_state(self, state: list[Any]) -> None:
         self._frames, self._looks, places = state
         squares = [Square(np.array(center_px), *rest) for center_px, *rest in places]
-        self._faces = [cast(Landmarks, SimpleNamespace(surroundings=square)) for square in squares]
+        self._faces = [cast(Landmarks, SimpleNamespace(search_region=square)) for square in squares]
 
 
 class FinishedFrame(NamedTuple):

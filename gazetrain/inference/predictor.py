@@ -16,7 +16,7 @@ from gazedata.geometry import FloatArray, gaze_to_angles
 from gazedata.images import Image, read_photo
 from gazedata.normalize import Face, View, frame_faces, gaze_in_camera
 from gazedata.screen import Screen
-from gazedata.sources.rig import choose_optics, read_screen
+from gazedata.sources.rig import choose_intrinsics, read_screen
 
 from ..batch import read_fields
 from ..tasks import TASKS
@@ -62,7 +62,7 @@ class Predictor:
 
     backend: Backend
     finder: FaceFinder
-    optics: Intrinsics = field(default_factory=FieldOfView)
+    intrinsics: Intrinsics = field(default_factory=FieldOfView)
     screen: Screen | None = None
     correction: Correction | None = None
 
@@ -96,7 +96,7 @@ class Predictor:
 
     def camera(self, image: Image) -> Camera:
         try:
-            return self.optics.camera(image.shape[1], image.shape[0])
+            return self.intrinsics.camera(image.shape[1], image.shape[0])
         except ValueError as error:
             raise GazekitError(
                 f"The image is not from that camera: {error}. Use its own calibration, or none."
@@ -147,13 +147,13 @@ def load_predictor(
     `camera` is a calibration file; without one, `fov_deg` across the longer side is assumed, by
     default 65. `screen` describes a screen, and `calibration` is a file from `calibrate`.
     """
-    optics = choose_optics(camera, fov_deg)
+    intrinsics = choose_intrinsics(camera, fov_deg)
     described = read_screen(Path(screen)) if isinstance(screen, str | Path) else screen
     backend = load_backend(Path(model), device)
     if backend.metadata.task != "gaze" and (screen or calibration):
         raise UsageError(f"{model} gives head pose. A screen or a calibration needs a gaze model.")
     correction = read_correction(Path(calibration), backend.metadata) if calibration else None
-    return Predictor(backend, open_finder(landmarker), optics, described, correction)
+    return Predictor(backend, open_finder(landmarker), intrinsics, described, correction)
 
 
 def _checked(image: Image) -> Image:

@@ -13,8 +13,7 @@ from gazedata.common.errors import GazekitError, shortlist
 from gazedata.common.files import write_atomically, write_csv, writing
 from gazedata.common.serialization import dump_json, load_json
 from gazedata.shards.index import open_shards
-from gazedata.shards.manifest import Dataset
-from gazedata.shards.manifest import Settings as ShardSettings
+from gazedata.shards.manifest import Dataset, ShardSettings
 
 from .run import FORMAT_VERSION, Run, failure
 

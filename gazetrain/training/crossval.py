@@ -21,8 +21,8 @@ from ..runs.folds import PLAN_NAME, CrossValidation, Plan, begun_fold
 from ..runs.run import Run, RunLocation
 from ..runs.scores import Evaluation
 from .defaults import Defaults
+from .job import TrainingJob
 from .train import Locations, open_all
-from .trainer import Trainer
 
 SHARED_FILES_WAIT_S = 600
 """Jobs that share a folder take turns at its plan and its report."""
@@ -75,8 +75,8 @@ def crossval(
         model_init, name, recipe, max(round(everyone.training_samples * fraction), 1)
     )
     code = defaults.code(model_init, recipe)
-    trainer = Trainer(datasets, model_init, name, recipe, code, config, alone, len(mine))
-    scored, common = datasets[0], trainer.settings(everyone, 0)
+    job = TrainingJob(datasets, model_init, name, recipe, code, config, alone, len(mine))
+    scored, common = datasets[0], job.settings(everyone, 0)
     plan = Plan(scored.manifest.dataset, scored.fingerprint, tuple(subjects), common, groups)
     study = CrossValidation(folder, plan)
     with lock_output_dir(folder, PLAN_NAME, wait_s=SHARED_FILES_WAIT_S):
@@ -87,7 +87,7 @@ def crossval(
     for number, (seed, fold) in enumerate(mine, start=1):
         note(f"Fold {number} of {len(mine)}: {fold}, seed {seed}")
         split = splitter.split(all_folds[fold], validate=recipe.patience > 0)
-        run = trainer.fit(study.fold_folder(seed, fold), split.sampled(recipe.data_fraction), seed)
+        run = job.fit(study.fold_folder(seed, fold), split.sampled(recipe.data_fraction), seed)
         evaluation = fold_evaluation(run, plan.shards_checksum)
         evaluation = evaluation or _score(run, datasets[0], config.runtime, alone)
         scores = evaluation.scores

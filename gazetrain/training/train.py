@@ -18,8 +18,8 @@ from ..models import HEAD_POSE_MODEL
 from ..runs.run import Run, RunLocation, begun_run
 from ..tasks import TASKS
 from .defaults import Defaults
+from .job import TrainingJob
 from .model_init import DEFAULT_HEAD_RUN
-from .trainer import Trainer
 
 Locations = str | Path | Sequence[str | Path]
 
@@ -108,8 +108,8 @@ def _fit(
     split = splitter.split(test_subjects, validate, val_subjects).sampled(recipe.data_fraction)
     recipe = defaults.with_enough_steps(model_init, name, recipe, split.training_samples)
     code = defaults.code(model_init, recipe)
-    trainer = Trainer(split.datasets, model_init, name, recipe, code, config, join_ranks())
-    return trainer.fit(folder, split, config.seed, keep_head=True)
+    job = TrainingJob(split.datasets, model_init, name, recipe, code, config, join_ranks())
+    return job.fit(folder, split, config.seed, keep_head=True)
 
 
 def open_all(locations: Locations) -> list[Shards]:

@@ -22,7 +22,7 @@ SUBJECTS = 15
 GAZE360_ROWS = 197_588
 LIST_GAZE360 = """
 import pathlib, sys
-from gazedata.plan import plan_shards
+from gazedata.build.plan import plan_shards
 from gazedata.sources import open_source
 plan_shards(open_source("gaze360", pathlib.Path(sys.argv[1])))
 """

@@ -165,7 +165,7 @@ def test_gazehub_mpiifacegaze_keeps_its_jpegs_and_drops_mirrored_head_poses(rend
     assert shards.manifest.settings == replace(wanted.manifest.settings, evaluation_lists=False)
     assert shards.with_label("head_rotation").tolist() == [True, False, True] * 2
     assert shards[0].labels.head_rotation == pytest.approx(wanted[0].labels.head_rotation)
-    assert shards.manifest.unlevelled == inspect_shards(raw.with_name("out")).unturned == 0
+    assert shards.manifest.unrotated == inspect_shards(raw.with_name("out")).unturned == 0
 
 
 def test_gazehub_gaze360_has_its_recordings_and_splits(rendered, raw):

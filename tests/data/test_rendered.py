@@ -89,7 +89,7 @@ def test_gaze360_gaze_turns_with_the_eye_line(raw, tmp_path):
         level = Rotation.from_euler("z", -np.arctan2(down_px, across_px) * has_eye_line)
         assert angle_between_deg(sample.labels.gaze, level.apply(shot.scene.gaze)) < 1e-6
         assert (sample.subject, sample.split) == (shot.subject, shot.split)
-    assert shards.manifest.unlevelled == unturned >= 6
+    assert shards.manifest.unrotated == unturned >= 6
 
 
 def test_gaze360_eyes_are_level_in_the_pixels(raw, tmp_path):

@@ -11,7 +11,7 @@ from scipy.spatial.transform import Rotation
 import gazetrain
 from gazedata import Framing, GazekitError, normalize_dataset, open_shards
 from gazedata.geometry import angle_between_deg, angles_to_gaze, mirror_gaze, unit
-from gazedata.sources.rig import read_optics
+from gazedata.sources.rig import read_intrinsics
 from gazedata.synthetic import plan
 from gazetrain.evaluation.screen_metrics import calibrated_score, calibration_trials, screen_score
 from gazetrain.inference.calibration import Correction, read_correction
@@ -150,10 +150,10 @@ def test_calibrate_mends_a_biased_network_on_other_pictures(finder, people, tmp_
     found = gazetrain.calibrate(predictor, write_table(tmp_path / "t.csv", rows), tmp_path / "c")
     assert found.points == 9 and found.error_after_deg < 1.5 < 6 < found.error_before_deg
 
-    plain = read_optics(rows[0]["camera"])
+    plain = read_intrinsics(rows[0]["camera"])
     correction = read_correction(tmp_path / "c", predictor.backend.metadata)
     for shot in SHOTS[9:12]:
-        (face,) = replace(predictor, optics=plain, correction=correction)(raw / shot.source)
+        (face,) = replace(predictor, intrinsics=plain, correction=correction)(raw / shot.source)
         assert angle_between_deg(face.gaze, shot.scene.gaze) < 2
 
 

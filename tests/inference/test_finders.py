@@ -194,7 +194,7 @@ def test_fan_places_the_six_points(finder, astronaut, tmp_path, monkeypatch):
     torch.save(face_alignment.models.FAN(4).state_dict(), file)
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     (plain,), fan = find_faces(finder, astronaut), open_finder("fan")
-    found = fan.landmarks(astronaut, plain.surroundings)
+    found = fan.landmarks(astronaut, plain.search_region)
     (all_px,) = fan._fan.get_landmarks_from_image(astronaut, [found.box_px])
     assert found.points_px.tolist() == all_px[[36, 39, 42, 45, 48, 54]].tolist()
     assert np.abs(found.box_px - plain.box_px).max() < 3

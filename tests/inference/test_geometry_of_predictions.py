@@ -14,7 +14,7 @@ from gazedata.images import read_photo
 from gazedata.normalize import frame_faces, normalize_faces
 from gazedata.screen import Screen
 from gazedata.sources import SOURCES, open_source
-from gazedata.sources.rig import read_optics, read_screen
+from gazedata.sources.rig import read_intrinsics, read_screen
 from gazedata.synthetic import plan, synthesize
 from gazetrain.inference.predictor import Predictor
 from support.predictors import Stub, camera_of, posed_landmarks, true_landmarks
@@ -93,7 +93,9 @@ def test_a_shards_label_gives_the_target_on_the_screen(preset, tmp_path):
     for number, shot in enumerate(plan("mpiifacegaze", subjects=1, frames=3)):
         sample = shards[number]
         stub = Stub(sample.labels.gaze, shards.manifest.settings.framing)
-        predictor = Predictor(stub, None, read_optics(folder / "Camera.mat"), read_screen(folder))
+        predictor = Predictor(
+            stub, None, read_intrinsics(folder / "Camera.mat"), read_screen(folder)
+        )
         image = read_photo(tmp_path / "raw" / shot.source)
         (face,) = predictor.from_landmarks(image, [true_landmarks(shot.scene)])
         assert np.abs(face.screen_px - shot.target_px).max() < 0.5
@@ -114,8 +116,12 @@ def real_frame(preset):
     source = open_source("mpiifacegaze", root)
     (entry,), framing = source.entries(), source.framings[preset]
     (stored,) = normalize_faces([source.load(entry).face], framing)
-    optics = read_optics(root / "p00" / "Calibration" / "Camera.mat")
-    return read_photo(root / entry.source), stored, Predictor(Stub(framing=framing), None, optics)
+    intrinsics = read_intrinsics(root / "p00" / "Calibration" / "Camera.mat")
+    return (
+        read_photo(root / entry.source),
+        stored,
+        Predictor(Stub(framing=framing), None, intrinsics),
+    )
 
 
 @every_preset

@@ -16,7 +16,7 @@ from gazedata.camera import FieldOfView
 from gazedata.common.inputs import read_toml
 from gazedata.images import decode_photo
 from gazedata.sources.label_table import read_label_table
-from gazedata.sources.rig import read_optics, read_screen
+from gazedata.sources.rig import read_intrinsics, read_screen
 from support.commands import run
 from support.real import real_path
 
@@ -94,33 +94,33 @@ def test_opencvs_files_are_read_and_scaled_to_the_picture(tmp_path, name):
     storage.write("image_width", 1280)
     storage.write("image_height", 720)
     storage.release()
-    optics = read_optics(tmp_path / name)
-    assert optics.camera(1280, 720).matrix.tolist() == MATRIX
-    half = optics.camera(640, 360)
+    intrinsics = read_intrinsics(tmp_path / name)
+    assert intrinsics.camera(1280, 720).matrix.tolist() == MATRIX
+    half = intrinsics.camera(640, 360)
     assert half.matrix.tolist() == [[500, 0, 319.5], [0, 501, 179.5], [0, 0, 1]]
     assert half.distortion.tolist() == LENS
     with pytest.raises(ValueError, match=r"640x480, .* calibrated at 1280x720"):
-        optics.camera(640, 480)
+        intrinsics.camera(640, 480)
 
 
 def test_without_a_size_the_principal_point_tells_another_camera(file):
     path = file(json.dumps({"camera_matrix": MATRIX, "dist_coeffs": LENS}), "camera.json")
-    assert read_optics(path).camera(1280, 720).matrix.tolist() == MATRIX
+    assert read_intrinsics(path).camera(1280, 720).matrix.tolist() == MATRIX
     for size_px in ((1920, 1080), (640, 360), (720, 1280)):
         with pytest.raises(ValueError, match="calibrated at about 1279x719"):
-            read_optics(path).camera(*size_px)
+            read_intrinsics(path).camera(*size_px)
 
 
 def test_a_focal_length_in_millimetres_is_noticed(file):
     text = json.dumps({"camera_matrix": [3.6, 0, 640, 0, 3.6, 360, 0, 0, 1], "dist_coeffs": LENS})
     with pytest.raises(GazekitError, match=r"3\.6 px gives it 179 degrees"):
-        read_optics(file(text, "camera.json"))
+        read_intrinsics(file(text, "camera.json"))
 
 
 def test_every_real_camera_fits_its_frames():
     paths = list(real_path("mpii-parts", "cameras").rglob("*.mat"))
     assert len(paths) == 15
-    assert all(982 < read_optics(path).camera(1280, 720).matrix[0, 0] < 1061 for path in paths)
+    assert all(982 < read_intrinsics(path).camera(1280, 720).matrix[0, 0] < 1061 for path in paths)
 
 
 def test_a_field_of_view_spans_the_longer_side():
@@ -151,14 +151,14 @@ def test_a_field_of_view_spans_the_longer_side():
 def test_a_wrong_camera_is_refused(file, changes, message):
     text = json.dumps({"camera_matrix": MATRIX, "dist_coeffs": LENS} | changes)
     with pytest.raises(GazekitError, match=message):
-        read_optics(file(text, "camera.json"))
+        read_intrinsics(file(text, "camera.json"))
 
 
 @pytest.mark.parametrize("name", ["camera.yml", "Camera.mat"])
 @pytest.mark.parametrize("content", [b"", b"[1, 2", b"%YAML:1.0\n- 1\n", b"\xff\x00"])
 def test_other_files_are_no_camera(file, name, content):
     with pytest.raises(GazekitError, match=name):
-        read_optics(file(content, name))
+        read_intrinsics(file(content, name))
 
 
 def test_a_screen_runs_right_and_down_as_its_user_sees_it(file):
@@ -246,32 +246,32 @@ def calibrations():
 
 @pytest.mark.parametrize("text", list(calibrations()), ids=range(6))
 def test_cameras_as_python_and_ros_save_them(file, text):
-    camera = read_optics(file(text, "camera.yaml")).camera(1280, 720)
+    camera = read_intrinsics(file(text, "camera.yaml")).camera(1280, 720)
     assert (camera.matrix.tolist(), camera.distortion.tolist()) == (MATRIX, LENS)
 
 
 def test_numpys_archives_are_read_but_never_unpickled(tmp_path):
     path = tmp_path / "camera.npz"
     np.savez(path, mtx=MATRIX, dist=[LENS], rvecs=np.array([None]))
-    assert read_optics(path).camera(1280, 720).matrix.tolist() == MATRIX
+    assert read_intrinsics(path).camera(1280, 720).matrix.tolist() == MATRIX
     np.savez(path, mtx=MATRIX, dist=LENS[:4], distortion_model="fisheye")
-    assert read_optics(path).camera(1280, 720).fisheye
+    assert read_intrinsics(path).camera(1280, 720).fisheye
     np.savez(path, mtx=np.array(MATRIX, object), dist=LENS)
     with pytest.raises(GazekitError, match="Save plain arrays"):
-        read_optics(path)
+        read_intrinsics(path)
 
 
 def test_a_yaml_tag_runs_nothing(file, tmp_path):
     text = f"K: !!python/object/apply:os.mkdir ['{tmp_path / 'made'}']\nD: {LENS}"
     with pytest.raises(GazekitError, match="camera_matrix has"):
-        read_optics(file(text, "camera.yaml"))
+        read_intrinsics(file(text, "camera.yaml"))
     assert not (tmp_path / "made").exists()
 
 
 def test_four_coefficients_of_a_wide_lens_need_their_model(file):
     def read(focal_px, line=""):
         text = f"K: [{focal_px}, 0, 640, 0, {focal_px}, 360, 0, 0, 1]\nD: [-0.02, 0.003, 0, 0]\n"
-        return read_optics(file(text + line, "camera.yml")).camera(1280, 720)
+        return read_intrinsics(file(text + line, "camera.yml")).camera(1280, 720)
 
     with pytest.raises(GazekitError, match="Name the lens model"):
         read(500)
@@ -301,10 +301,10 @@ ALIASES = "a0: &a0 []\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n
         (read_toml, "a." * 2000 + "a = 1", "line 1 is above the limit of 1,000"),
         (read_toml, "#\n" * 40_000, "limit of 64 KiB"),
         (read_label_table, HEADER + "a,b,1," + "1" * 5000 + "x", "limit of 4,096 characters"),
-        (read_optics, "K: [" + "1," * 110_000 + "]", "limit of 100,000 items"),
-        (read_optics, "K: " + "[" * 500, "20 levels"),
-        (read_optics, ALIASES + "K: *a60", "too many or too few"),
-        (read_optics, "K: &loop [*loop]", "not valid YAML.* at line 1"),
+        (read_intrinsics, "K: [" + "1," * 110_000 + "]", "limit of 100,000 items"),
+        (read_intrinsics, "K: " + "[" * 500, "20 levels"),
+        (read_intrinsics, ALIASES + "K: *a60", "too many or too few"),
+        (read_intrinsics, "K: &loop [*loop]", "not valid YAML.* at line 1"),
     ],
     ids=range(7),
 )
@@ -323,4 +323,4 @@ def test_small_archives_cannot_take_gigabytes(tmp_path):
         read_label_table(tmp_path / "a.xlsx")
     np.savez_compressed(tmp_path / "a.npz", K=np.zeros(65 << 20, np.uint8))
     with pytest.raises(GazekitError, match="unpacks to more than the limit of 64 MiB"):
-        read_optics(tmp_path / "a.npz")
+        read_intrinsics(tmp_path / "a.npz")

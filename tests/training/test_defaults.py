@@ -67,14 +67,12 @@ def test_custom_data_gets_eye_band_and_enough_steps(custom, monkeypatch):
     ],
 )
 def test_other_data_and_other_options_get_the_papers_model(data, options, request, monkeypatch):
-    trainers = []
-    monkeypatch.setattr(
-        "gazetrain.training.trainer.Trainer.fit", lambda t, *a, **k: trainers.append(t)
-    )
+    jobs = []
+    monkeypatch.setattr("gazetrain.training.job.TrainingJob.fit", lambda t, *a, **k: jobs.append(t))
     gazetrain.train(request.getfixturevalue(data), **options)
-    (trainer,) = trainers
-    assert (trainer.init.model, trainer.recipe_name) == ("three-branch", "paper")
-    assert (trainer.recipe.epochs == 18) == ("config" not in options)
+    (job,) = jobs
+    assert (job.init.model, job.recipe_name) == ("three-branch", "paper")
+    assert (job.recipe.epochs == 18) == ("config" not in options)
 
 
 def test_a_resumed_run_keeps_its_model_and_recipe_when_the_defaults_change(custom, monkeypatch):

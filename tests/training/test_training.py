@@ -136,8 +136,8 @@ def test_the_best_validation_epoch_is_kept(people, tmp_path, monkeypatch):
 
     errors, weights = iter([9.0, 5.0, 7.0]), []
 
-    def validate(trainer, learner, *others):
-        weights.append(learner.model.out.weight.detach().clone())
+    def validate(trainer, indices):
+        weights.append(trainer.learner.model.out.weight.detach().clone())
         return next(errors), 20.0
 
     monkeypatch.setattr(Trainer, "_score", validate)
