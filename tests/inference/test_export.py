@@ -13,7 +13,8 @@ import torch
 import gazetrain
 from gazedata import Framing, GazekitError
 from gazedata.shards.manifest import Dataset
-from gazetrain.inference.backends import OnnxBackend, load_backend
+from gazetrain.inference.backends import OnnxBackend
+from gazetrain.inference.predictor import load_backend
 from gazetrain.models import MODELS
 from gazetrain.models.mobile_former import LAYOUTS
 from gazetrain.runs.lineage import Exposure, Lineage
