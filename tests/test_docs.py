@@ -8,7 +8,6 @@ import threading
 from dataclasses import replace
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from unittest.mock import patch
 
 import click
 import cv2
@@ -25,6 +24,7 @@ from gazetrain.config import TrainConfig
 from gazetrain.models import MODELS, resnet
 from gazetrain.models.resnet import ResNet
 from gazetrain.training import demo
+from support.plugins import isolated, write_my_lab
 from support.predictors import labels_of, moving_face, untrained_run, write_table, write_video
 
 ROOT = Path(__file__).parents[1]
@@ -38,13 +38,14 @@ ONLY_PARSED = ("--scheduler", "shards/xgaze", "s3://", "gaze.onnx 0")
 # What a page takes from earlier pages. Downloads and the user's own files are always there.
 EARLIER_WORK = {
     "custom-data.md": ["runs/gaze"],
+    "extending.md": ["shards/mpii", "my_lab"],
     "models.md": ["shards/mpii"],
     "predicting.md": ["runs/gaze", "shards/mpii"],
     "python-api.md": ["runs/gaze"],
     "shards.md": ["shards/mpii"],
     "training.md": ["shards/mpii", "shards/300wlp"],
 }
-NEEDS_FINDER = ("README.md", "custom-data.md", "predicting.md")
+NEEDS_FINDER = ("README.md", "custom-data.md", "extending.md", "predicting.md")
 DEFAULTS = {
     "synth": {"workers": 1},
     "normalize": {"size_px": SIZE_PX, "workers": 1},
@@ -62,7 +63,7 @@ def commands_in(script):
 
 
 def parse(words):
-    name, *arguments = words
+    name, *arguments = words[2:] if words[0] == "--plugin" else words
     gazekit.commands[name].make_context(name, arguments)
 
 
@@ -118,6 +119,7 @@ def stand_ins(tmp_path_factory):
         ("300wlp", "300W_LP", "300wlp"),
     ):
         normalize_dataset(dataset, given / raw, made / "shards" / out, size_px=SIZE_PX, workers=1)
+    write_my_lab(made / "shards/mpii", made / "my_lab")
     # Of all the models, this one exports fastest.
     untrained_run(made / "runs/gaze", "l2cs", SIZE_PX, trunk="resnet18", input_px=SIZE_PX)
     yield given, made
@@ -145,7 +147,8 @@ def small(monkeypatch, stand_ins):
     monkeypatch.setattr(demo, "DATA", data)
     monkeypatch.setattr(demo, "SIZE_PX", SIZE_PX)
     tiny = replace(MODELS["three-branch"], layout="52M", head_trunk="resnet18")
-    with patch.dict(MODELS, {"three-branch": tiny}):  # This also undoes what an example adds.
+    with isolated():
+        MODELS["three-branch"] = tiny
         yield
 
 
@@ -192,7 +195,7 @@ def test_commands_and_options_in_the_prose_exist(page):
     }
     for code in re.findall(r"`([^`]+)`", BLOCK.sub("", text_of(page))):
         first, *words = code.split()
-        flags = set(re.findall(r"--[a-z-]+", code)) - {"--help", "--version"}
+        flags = set(re.findall(r"--[a-z-]+", code)) - {"--help", "--version", "--plugin"}
         if first == "gazekit" and words and words[0][0] != "-":
             assert flags <= options[words[0]], code
         elif first in options or first.startswith("--"):

@@ -6,6 +6,7 @@ import pickle
 import random
 import shutil
 import tarfile
+from contextlib import nullcontext
 
 import pytest
 
@@ -151,3 +152,29 @@ def test_a_reader_notices_a_rebuilt_shard(raw, out, verify):
         assert reader[0].to_tar() == first  # Another file, with the same bytes.
         with pytest.raises(GazekitError, match=r"p02-000000\.tar is no longer the shard"):
             reader[-1]
+
+
+def test_another_download_that_shares_one_image_cannot_take_the_folder(raw, out, tmp_path):
+    other, before = Raw(tmp_path / "other", random.Random(1)), visible(out)
+    shutil.copy(raw.folder / "Image/p00/1.jpg", other.folder / "Image/p00/1.jpg")
+    with pytest.raises(GazekitError, match=r"no longer give \d+ of.*--prune"):
+        run(other, out)
+    assert visible(out) == before
+
+
+@pytest.mark.parametrize(
+    ("table", "is_loss"),
+    [
+        ("image,subject,pitch_deg,yaw_deg,normalized\n{image},bo,3,4,yes", False),
+        ("image,subject,head_pitch_deg,head_yaw_deg,normalized\n{image},al,3,4,yes", True),
+    ],
+)
+def test_a_sample_may_change_its_labels_but_not_lose_them(raw, tmp_path, table, is_loss):
+    def normalize_table(text):
+        (tmp_path / "labels.csv").write_text(text.format(image="raw/Image/p00/1.jpg"))
+        options = {"size_px": 32, "workers": 1}
+        return normalize_dataset("custom", tmp_path / "labels.csv", tmp_path / "out", **options)
+
+    normalize_table("image,subject,pitch_deg,yaw_deg,normalized\n{image},al,1,2,yes")
+    with pytest.raises(GazekitError, match="--prune") if is_loss else nullcontext():
+        assert normalize_table(table).samples_removed == 0

@@ -1,6 +1,8 @@
 """Running the `gazekit` command."""
 
+import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -29,6 +31,18 @@ def start(*arguments, **options):
     command = [sys.executable, "-m", "gazekit_cli", *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen(command, process_group=0, **pipes | options)
+
+
+def torchrun(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launcher += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
+    command = [*launcher, "-m", "gazekit_cli", *map(str, arguments), "--device=cpu"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr
+    return done
 
 
 def wait_for(goal, process):

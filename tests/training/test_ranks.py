@@ -3,8 +3,6 @@
 import json
 import os
 import signal
-import socket
-import subprocess
 import sys
 from pathlib import Path
 
@@ -13,22 +11,10 @@ import pytest
 
 import gazetrain
 from gazetrain.models.weights import strip_prefix
-from support.commands import finish, run, start, wait_for
+from support.commands import finish, run, start, torchrun, wait_for
 from support.rendered import TINY_FLAGS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, and names Linux's lo")
-
-
-def torchrun(*arguments):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    launcher += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
-    command = [*launcher, "-m", "gazekit_cli", *map(str, arguments), "--device=cpu"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
-    assert done.returncode == 0, done.stderr
-    return done
 
 
 def test_two_ranks_follow_one_process(people, head_run, tmp_path, monkeypatch):
