@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, TypeVar
 
-from gazedata.common.errors import UsageError, counted, unknown_name
+from gazedata.common.errors import GazekitError, UsageError, counted, unknown_name
 from gazedata.common.inputs import read_toml
 from gazedata.common.serialization import parse
 
@@ -16,7 +16,7 @@ Precision = Literal["auto", "float32", "bfloat16"]
 MAX_EPOCHS, MAX_BATCH = 100_000, 65_536
 MIN_STEPS, MIN_BATCH, MAX_ADDED_EPOCHS = 1000, 16, 100
 _MAX_AUGMENTATION = {"shift": 0.5, "zoom": 0.5, "stretch": 0.5, "roll_deg": 180}
-_MAX_AUGMENTATION |= dict.fromkeys(["color", "blur", "light", "glare", "noise"], 1)
+_MAX_AUGMENTATION |= dict.fromkeys(["color", "blur", "light", "glare", "noise", "head_dropout"], 1)
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class Augmentation:
     glare: float = 0.0
     """Bright patches, as from glasses. Like `noise`, it is a fraction of white."""
     noise: float = 0.0
+    head_dropout: float = 0.0
+    """The fraction of the faces whose cached head features are zeroed."""
 
     def __post_init__(self) -> None:
         for name, most in _MAX_AUGMENTATION.items():
@@ -203,7 +205,7 @@ class TrainConfig:
             name: value for name, value in options.items() if value is not None
         }
         config, callbacks = given.pop("config", {}), given.pop("callbacks", ())
-        values = dict(config if isinstance(config, Mapping) else read_toml(Path(str(config))))
+        values = dict(config if isinstance(config, Mapping) else _read_config(Path(config)))
         for key, value in given.pop("set", {}).items():
             table, _, name = key.rpartition(".")
             values |= {table: {**_table(values, table), name: value}} if table else {name: value}
@@ -245,6 +247,13 @@ def updated(instance: Dataclass, changes: Mapping[str, Any], what: str) -> Datac
         return parse(type(instance), asdict(instance) | dict(changes))  # type: ignore[call-overload]
     except ValueError as error:
         raise UsageError(f"Wrong value for the {what} {error}.") from None
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        return read_toml(path)
+    except GazekitError as error:  # The file stands for options.
+        raise UsageError(str(error)) from None
 
 
 def _table(values: Mapping[str, Any], name: str) -> Mapping[str, Any]:

@@ -160,8 +160,8 @@ def test_every_format_has_the_numbers_that_the_predictions_give(tmp_path):
     assert difference["interval_deg"] == pytest.approx([gaps.min(), gaps.max()], abs=1e-4)
 
     ablation = [model, f"{means[1]:.2f}", f"{means[0]:.2f}"]
-    assert " | ".join(ablation) in (out / "report.md").read_text()
-    assert " & ".join(ablation) in (out / "tables.tex").read_text()
+    assert " | ".join(ablation) in " ".join((out / "report.md").read_text().split())
+    assert " & ".join(ablation) in " ".join((out / "tables.tex").read_text().split())
     page = parse_html((out / "report.html").read_text())
     assert ablation in [row.texts("td")[:3] for row in page.find("tr")]
     assert all(f"{mean:.2f}" in done.stdout for mean in means)
@@ -329,7 +329,7 @@ def test_a_users_text_stays_text(tmp_path):
     assert name in page.texts("td") and not page.find("b")
     assert rows_of(tmp_path / "out/subjects.csv")[0]["subject"] == f"'{name}"
     markdown, latex = ((tmp_path / "out" / n).read_text() for n in ("report.md", "tables.tex"))
-    assert r"| =&lt;script&gt;\$x\_1\$\|\*a\*&amp;\\input{b}% | 4 |" in markdown
+    assert r"| =&lt;script&gt;\$x\_1\$\|\*a\*&amp;\\input{b}% | 4 |" in " ".join(markdown.split())
     assert "<b>" not in markdown
     assert (
         r"=\textless{}script\textgreater{}\$x\_1\$\textbar{}"

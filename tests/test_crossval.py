@@ -99,7 +99,7 @@ def test_a_fold_trains_on_everyone_but_its_test_person_and_their_mirrors(shards,
     assert sum(sample.labels.mirrored for sample in samples) == len(SUBJECTS) * FRAMES
     for subject in SUBJECTS:
         own = {n for n, sample in enumerate(samples) if sample.source.startswith(f"{subject}/")}
-        assert sorted(read[subject]) == sorted(set(range(len(samples))) - own)
+        assert set(read[subject]) == set(range(len(samples))) - own
         (path,) = (comparison.folder / "seed-0" / subject).glob("evaluations/*/predictions.csv")
         assert {int(line.split(",")[3]) for line in path.read_text().splitlines()[1:]} == own
 

@@ -16,7 +16,7 @@ _LIGHT_GRID, _GLARE_GRID = 7, 16
 def draw_changes(random: np.random.Generator, count: int) -> np.ndarray:
     """The random numbers for `augment`: a row for each face, so that ranks can divide them."""
     # In blocks, so that a new kind of change leaves the draws of earlier recipes as they were.
-    blocks = (13, 1 + _LIGHT_GRID**2, 3 + _GLARE_GRID**2)
+    blocks = (13, 1 + _LIGHT_GRID**2, 3 + _GLARE_GRID**2, 1)
     return np.hstack([random.uniform(-1, 1, (count, size)) for size in blocks])
 
 
@@ -24,9 +24,8 @@ def augment(batch: Faces, amounts: Augmentation, draws: np.ndarray) -> Faces:
     if amounts == Augmentation():
         return batch
     device = batch.images.device
-    *usual, light, stretch, noise, glare = np.split(
-        draws, np.cumsum([1, 1, 1, 2, 1, 3, 2, 2, 1 + _LIGHT_GRID**2, 1, 1]), axis=1
-    )
+    widths = [1, 1, 1, 2, 1, 3, 2, 2, 1 + _LIGHT_GRID**2, 1, 1, 1 + _GLARE_GRID**2]
+    *usual, light, stretch, noise, glare, head = np.split(draws, np.cumsum(widths), axis=1)
     mirror, roll, zoom, shift, brightness, gains, tones, blur = usual
 
     def send(values: np.ndarray) -> Tensor:
@@ -66,7 +65,9 @@ def augment(batch: Faces, amounts: Augmentation, draws: np.ndarray) -> Faces:
     moved = {name: field.warp(warp, known[name]) for name, field in FIELDS.items() if name in known}
     if (features := known.get("trunk_features")) is not None:
         is_mirrored = warp.mirror[:, 0, None, None] < 0
-        moved["trunk_features"] = torch.where(is_mirrored, features[:, -1:], features[:, :1])
+        features = torch.where(is_mirrored, features[:, -1:], features[:, :1])
+        is_dropped = send(np.abs(head))[..., None] < amounts.head_dropout
+        moved["trunk_features"] = features.masked_fill(is_dropped, 0)
     return batch.replace(images=images, **moved)
 
 

@@ -66,22 +66,21 @@ class _PositionalModel(torch.nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, images: torch.Tensor, fields: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        faces = Faces(images, **dict(zip(self.model.inputs, fields, strict=True)))
+    def forward(self, tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        faces = Faces(**dict(zip(("images", *self.model.inputs), tensors, strict=True)))
         return tuple(self.model.outputs(faces).values())
 
 
 def _to_onnx(backend: TorchBackend) -> bytes:
     metadata, batch = backend.metadata, {0: "batch"}
     arrays = trial_arrays(TRACED_BATCH, metadata.framing.size_px, backend.inputs)
-    images, *fields = map(torch.from_numpy, arrays.values())
     with _quietly():
         program = torch.onnx.export(
             _PositionalModel(backend.model).eval(),
-            (images, fields),
+            (list(map(torch.from_numpy, arrays.values())),),
             input_names=list(arrays),
             output_names=backend.output_names,
-            dynamic_shapes=(batch, [batch] * len(fields)),
+            dynamic_shapes=([batch] * len(arrays),),
             verbose=False,
         )
     assert program is not None

@@ -97,7 +97,8 @@ def test_predict_runs_the_file_without_torch(exported, finder, astronaut, tmp_pa
 
 def test_the_file_is_checked_against_the_unfolded_model(gaze_run, tmp_path, monkeypatch):
     def wrongly_folded(model, size_px):
-        model.register_forward_hook(lambda module, inputs, gaze: -gaze)
+        outputs = model.outputs
+        model.outputs = lambda faces: {"gaze": -outputs(faces)["gaze"]}
         return model
 
     monkeypatch.setattr("gazetrain.inference.torch_backend.folded", wrongly_folded)
@@ -105,8 +106,8 @@ def test_the_file_is_checked_against_the_unfolded_model(gaze_run, tmp_path, monk
 
 
 def test_a_file_that_disagrees_is_not_written(gaze_run, exported, tmp_path, monkeypatch):
-    honest = OnnxBackend.__call__
-    monkeypatch.setattr(OnnxBackend, "__call__", lambda *given: honest(*given) + [1e-3, 0, 0])  # noqa: RUF005
+    honest, offset = OnnxBackend._run, np.array([1e-3, 0, 0])
+    monkeypatch.setattr(OnnxBackend, "_run", lambda *args: {"gaze": honest(*args)["gaze"] + offset})
     earlier = (exported / "model.onnx").read_bytes()  # An export, which a better one may replace.
     (path := tmp_path / "model.onnx").write_bytes(earlier)
     assert "was not written" in run("export", gaze_run.folder, path, status=1).stderr

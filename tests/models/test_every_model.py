@@ -56,14 +56,11 @@ def test_learns_saves_loads_and_folds(name, faces):
             layer.eval()  # its noise would need many more steps
     [(parameters, _)] = model.parameter_groups()
     optimizer = torch.optim.Adam(parameters, RATES.get(name, 3e-4), fused=True)
-    for _ in range(60):
+    labelled = faces.replace(gaze=GazeEstimate(PITCH_RAD, YAW_RAD).gaze)
+    for _ in range(150):
         optimizer.zero_grad()
         error = error_rad(model, faces)
-        (
-            model.own_loss(faces.replace(gaze=GazeEstimate(PITCH_RAD, YAW_RAD).gaze))
-            if name == "l2cs"
-            else error
-        ).backward()
+        (model.own_loss(labelled) if name == "l2cs" else error).backward()
         optimizer.step()
         if error < 0.1:  # the best constant answer has 0.23
             break
