@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, TypeVar
 
-from gazedata.common.errors import GazekitError, UsageError, counted, unknown_name
+from gazedata.common.errors import UsageError, counted, unknown_name
 from gazedata.common.inputs import read_toml
 from gazedata.common.serialization import parse
 
@@ -205,7 +205,9 @@ class TrainConfig:
             name: value for name, value in options.items() if value is not None
         }
         config, callbacks = given.pop("config", {}), given.pop("callbacks", ())
-        values = dict(config if isinstance(config, Mapping) else _read_config(Path(config)))
+        if not isinstance(config, Mapping):
+            config = read_toml(Path(config), invalid=UsageError)
+        values = dict(config)
         for key, value in given.pop("set", {}).items():
             table, _, name = key.rpartition(".")
             values |= {table: {**_table(values, table), name: value}} if table else {name: value}
@@ -247,13 +249,6 @@ def updated(instance: Dataclass, changes: Mapping[str, Any], what: str) -> Datac
         return parse(type(instance), asdict(instance) | dict(changes))  # type: ignore[call-overload]
     except ValueError as error:
         raise UsageError(f"Wrong value for the {what} {error}.") from None
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    try:
-        return read_toml(path)
-    except GazekitError as error:  # The file stands for options.
-        raise UsageError(str(error)) from None
 
 
 def _table(values: Mapping[str, Any], name: str) -> Mapping[str, Any]:

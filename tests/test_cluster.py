@@ -10,7 +10,7 @@ from pathlib import Path
 import distributed
 import pytest
 
-import gazedata.cluster
+import gazedata.build.cluster
 from gazedata import GazekitError, normalize_dataset
 from support.commands import PATIENCE_S, run, wait_for
 from support.loopback import confined, unused_port
@@ -89,7 +89,7 @@ def normalize(raw, out, cluster):
 
 
 def test_a_cluster_without_workers_gets_one_message(cluster, raw, tmp_path, monkeypatch):
-    monkeypatch.setattr(gazedata.cluster, "WORKER_WAIT_S", 0.2)
+    monkeypatch.setattr(gazedata.build.cluster, "WORKER_WAIT_S", 0.2)
     for worker in list(cluster.client.nthreads()):
         cluster.kill(worker)
     with pytest.raises(GazekitError, match=f"No worker has joined.*dask worker {cluster.address}"):
@@ -140,7 +140,9 @@ def test_a_worker_with_another_version_is_named(cluster, raw, tmp_path, monkeypa
         assert sound not in str(caught.value)
         assert not list(tmp_path.glob("*.tar"))
 
-        monkeypatch.setattr(gazedata.cluster, "_check_cluster", lambda *_: None)  # It joined late.
+        monkeypatch.setattr(
+            gazedata.build.cluster, "_check_cluster", lambda *_: None
+        )  # It joined late.
         with pytest.raises(GazekitError, match=message):
             normalize(raw, tmp_path, cluster)
     finally:
@@ -163,8 +165,8 @@ def test_a_worker_killed_midway_changes_no_byte(cluster, people, raw, tmp_path):
 def test_losing_the_cluster_ends_the_command(cluster, people, raw, tmp_path, monkeypatch, lost):
     """The last test of `cluster`, since it ends without a scheduler."""
     workers, out = cluster.scale(1), tmp_path / "out"
-    monkeypatch.setattr(gazedata.cluster, "WORKER_WAIT_S", 0.2)
-    monkeypatch.setattr(gazedata.cluster, "SCHEDULER_WAIT_S", 2)
+    monkeypatch.setattr(gazedata.build.cluster, "WORKER_WAIT_S", 0.2)
+    monkeypatch.setattr(gazedata.build.cluster, "SCHEDULER_WAIT_S", 2)
     for worker in workers:
         cluster.stall(worker, tmp_path / "stalled")
     with ThreadPoolExecutor(1) as background:
@@ -182,12 +184,12 @@ def test_losing_the_cluster_ends_the_command(cluster, people, raw, tmp_path, mon
 
 
 def test_wrong_calls_get_one_message(raw, tmp_path, monkeypatch):
-    monkeypatch.setattr(gazedata.cluster, "SCHEDULER_WAIT_S", 0.2)
+    monkeypatch.setattr(gazedata.build.cluster, "SCHEDULER_WAIT_S", 0.2)
     command = ["normalize", "mpiifacegaze", raw, tmp_path, "--scheduler"]
     nobody = f"127.0.0.1:{unused_port()}"
-    assert f"No Dask scheduler answers at {nobody}" in run(*command, nobody, status=1).stderr
+    assert f"No Dask scheduler responds at {nobody}" in run(*command, nobody, status=1).stderr
     assert "Write tcp://HOST:PORT" in run(*command, "127.0.0.1", status=2).stderr
     assert "either --workers or" in run(*command, nobody, "--workers", 2, status=2).stderr
     monkeypatch.setitem(sys.modules, "distributed", None)
-    monkeypatch.delitem(sys.modules, "gazedata.cluster")
+    monkeypatch.delitem(sys.modules, "gazedata.build.cluster")
     assert 'pip install ".[cluster]"' in run(*command, nobody, status=1).stderr

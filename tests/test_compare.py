@@ -328,8 +328,10 @@ def test_a_users_text_stays_text(tmp_path):
     page = load_page(tmp_path / "out/report.html")
     assert name in page.texts("td") and not page.find("b")
     assert rows_of(tmp_path / "out/subjects.csv")[0]["subject"] == f"'{name}"
-    markdown, latex = ((tmp_path / "out" / n).read_text() for n in ("report.md", "tables.tex"))
-    assert r"| =&lt;script&gt;\$x\_1\$\|\*a\*&amp;\\input{b}% | 4 |" in " ".join(markdown.split())
+    markdown, latex = (
+        " ".join((tmp_path / "out" / n).read_text().split()) for n in ("report.md", "tables.tex")
+    )
+    assert r"| =&lt;script&gt;\$x\_1\$\|\*a\*&amp;\\input{b}% | 4 |" in markdown
     assert "<b>" not in markdown
     assert (
         r"=\textless{}script\textgreater{}\$x\_1\$\textbar{}"
@@ -340,7 +342,7 @@ def test_a_users_text_stays_text(tmp_path):
 def test_a_cell_cannot_break_its_row():
     table = Table(["Name", "Error"], [["[a]\nb", -1.5]])
     markdown, latex = to_markdown(Page("", "", [Section("", [table])])), to_latex(table, "")
-    assert r"| \[a\] b | -1.50 |" in " ".join(markdown.split())
+    assert r"| \[a\] b | -1.50 |" in markdown
     assert r"\midrule {[}a{]} b & $-$1.50 \\ \bottomrule" in " ".join(latex.split())
 
 

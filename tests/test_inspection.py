@@ -15,7 +15,7 @@ from scipy.spatial.transform import Rotation
 from gazedata import Framing, Sample, UsageError, inspect_shards, normalize_dataset, open_shards
 from gazedata.common.serialization import dump_json
 from gazedata.images import encode_jpeg
-from gazedata.inspection import angles
+from gazedata.inspection import summary
 from gazedata.inspection.report import direction_maps
 from gazedata.normalize import Labels
 from gazedata.shards.manifest import (
@@ -33,14 +33,14 @@ from support.browser import load_page, parse_html
 SCRIPT = "<script>"
 
 
-def turned(pitch_deg, yaw_deg, roll_deg=0):
+def rotation(pitch_deg, yaw_deg, roll_deg=0):
     return Rotation.from_euler("YXZ", [yaw_deg, -pitch_deg, roll_deg], degrees=True).as_matrix()
 
 
 def sample(number, subject, split=None, gaze_deg=None, head_deg=None):
     """`gaze_deg` is pitch and yaw, and `head_deg` adds the roll."""
-    gaze = None if gaze_deg is None else turned(*gaze_deg) @ [0, 0, -1]
-    head = None if head_deg is None else turned(*head_deg)
+    gaze = None if gaze_deg is None else rotation(*gaze_deg) @ [0, 0, -1]
+    head = None if head_deg is None else rotation(*head_deg)
     jpeg = encode_jpeg(np.full((32, 32, 3), number % 256, np.uint8))
     labels = Labels(gaze, head, np.eye(3), None, None)
     return Sample(f"key{number}", jpeg, f"{number}.jpg", subject, split, labels)
@@ -112,6 +112,7 @@ def test_the_text_has_the_same_figures(folder):
         "filtered: no face 7",
         "damaged: missing file 1",
         "gaze yaw -50.00 -47.00 -20.00 7.00 10.00",
+        "facing yaw -60.00 -54.00 0.00 80.10 89.00",
     } <= set(rows_of(text))
 
 
@@ -122,7 +123,7 @@ def test_a_pattern_counts_only_its_shards(folder):
 
 
 def test_a_large_folder_is_subsampled_evenly_and_says_so(folder, monkeypatch):
-    monkeypatch.setattr(angles, "MAX_MEASURED", 7)
+    monkeypatch.setattr(summary, "MAX_MEASURED", 7)
     text = inspect(folder).stdout  # Samples 1, 4, ..., 19.
     assert "an even subsample of 7" in text
     assert {"gaze pitch 1.00 1.90 10.00 18.10 19.00", "Samples 21 from 3 subjects"} <= {
@@ -141,19 +142,19 @@ def test_many_subjects_are_summed_up(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("harm", "fault"),
+    ("damage", "message"),
     [
         (lambda path: path.unlink(), "is missing"),
         (lambda path: path.write_bytes(path.read_bytes()[:-1]), "bytes where the manifest says"),
         (lambda path: path.write_bytes(path.read_bytes()[:-1] + b"x"), "does not match its hash"),
     ],
 )
-def test_a_faulty_shard_is_named(folder, tmp_path, harm, fault):
+def test_a_damaged_shard_is_named(folder, tmp_path, damage, message):
     copy = shutil.copytree(folder, tmp_path / "copy")
-    harm(copy / "part-1.tar")
+    damage(copy / "part-1.tar")
     result = inspect(copy, "--json", "--report", tmp_path / "page.html")
     assert (result.exit_code, result.stdout) == (1, "")
-    assert "part-1.tar" in result.stderr and fault in result.stderr
+    assert "part-1.tar" in result.stderr and message in result.stderr
     assert not (tmp_path / "page.html").exists()
 
 
@@ -169,12 +170,13 @@ def test_the_page_in_a_browser(folder, tmp_path):
     _, sheet, maps, extremes, _ = dom.find("section")
     assert len(sheet.find("img")) == 21 and len(maps.find("img")) == 1
     last = sheet.find("figcaption")[-1].texts("div")
-    assert last == ["key20", "gaze 20° up, 50° right", "head 40° up, 60° right"]
+    assert last == ["key20", "gaze 20° up, 50° right", "facing 40° up, 60° right"]
 
     faces = extremes.find("figure")[1:]
     shown = [face.texts("div") for face in faces]
     assert [key for _, key in shown[:6]] == [f"key{n}" for n in (0, 1, 2, 18, 19, 20)]
     assert shown[6] == ["gaze yaw -50.0°", "key20"]
+    assert shown[-1][0] == "facing roll +15.0°"
     jpeg = base64.b64decode(faces[6].find("img")[0].attributes["src"].partition(",")[2])
     assert jpeg == sample(20, "bo").jpeg
 
@@ -182,7 +184,7 @@ def test_the_page_in_a_browser(folder, tmp_path):
 def test_a_map_shows_a_direction_where_it_points(tmp_path):
     write_folder(tmp_path, [sample(n, "ann", gaze_deg=(11, 41)) for n in range(3)])
     figure = Figure()
-    direction_maps(angles.measure_angles(open_shards(tmp_path))).draw(figure)
+    direction_maps(summary.measure_angles(open_shards(tmp_path))).draw(figure)
     (axes,) = figure.axes
     counts, corners = axes.collections[0].get_array(), axes.collections[0].get_coordinates()
     ((row, column),) = np.argwhere(counts.filled(0) == 3)

@@ -16,7 +16,7 @@ import pytest
 
 import gazetrain
 from gazedata import GazekitError, UsageError, fetch_shards, open_shards
-from gazedata.shards import transfer
+from gazedata.shards.remote import ATTEMPTS
 from support.commands import PATIENCE_S, finish, run, start
 from support.loopback import unused_port
 from support.rendered import TINY, TINY_FLAGS
@@ -25,29 +25,29 @@ P00, P01, P02, P03 = TARS = [f"p0{number}-000000.tar" for number in range(4)]
 
 
 class Handler(BaseHTTPRequestHandler):
-    """Serves `server.folder`. `server.faults[name]` lists what befalls its next requests."""
+    """Serves `server.folder`. `server.failures[name]` lists how its next requests fail."""
 
     def do_GET(self):
         server = self.server
         path, _, query = self.path.partition("?")
         name = path.removeprefix("/my%20set/")
         server.requests.append(name)
-        fault = server.faults[name].pop(0) if server.faults.get(name) else None
+        failure = server.failures[name].pop(0) if server.failures.get(name) else None
         if (self.headers["Authorization"], query) != server.secrets:
             return self.send_error(403)
-        if fault == "busy" or not (server.folder / name).is_file():
-            return self.send_error(503 if fault else 404)
-        if fault == "silent":
+        if failure == "busy" or not (server.folder / name).is_file():
+            return self.send_error(503 if failure else 404)
+        if failure == "silent":
             return self.rfile.read()  # Until the client hangs up.
-        if fault == "meet":
+        if failure == "meet":
             server.meeting.wait(PATIENCE_S)
         body = (server.folder / name).read_bytes()
         changed = {"short": body[:-1024], "altered": body[:-1] + b"x", "long": body + b"x"}
-        body = changed.get(fault, body)
+        body = changed.get(failure, body)
         self.send_response(200)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        self.wfile.write(body[: len(body) // 2] if fault == "dropped" else body)
+        self.wfile.write(body[: len(body) // 2] if failure == "dropped" else body)
 
     def log_message(self, *arguments):
         pass
@@ -57,14 +57,14 @@ class Handler(BaseHTTPRequestHandler):
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("GAZEKIT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(transfer, "FIRST_PAUSE_S", 0)
+    monkeypatch.setattr("gazedata.shards.remote.FIRST_PAUSE_S", 0)
     return tmp_path / "cache"
 
 
 @pytest.fixture
 def server(people):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
-        http.folder, http.requests, http.faults, http.secrets = people, [], {}, (None, "")
+        http.folder, http.requests, http.failures, http.secrets = people, [], {}, (None, "")
         http.url = f"http://127.0.0.1:{http.server_port}/my set"
         threading.Thread(target=http.serve_forever, args=[0.01]).start()
         yield http
@@ -166,7 +166,7 @@ def test_s3_gives_the_local_weights(bucket, people, local_run, cache, tmp_path, 
 
 
 def test_a_pattern_is_inspected_as_local_files_are_and_fetched_in_parallel(server, people):
-    server.meeting, server.faults = threading.Barrier(2), {P01: ["meet"], P02: ["meet"]}
+    server.meeting, server.failures = threading.Barrier(2), {P01: ["meet"], P02: ["meet"]}
     remote, local = (
         json.loads(run("inspect", f"{place}/p{{01..02}}-*.tar", "--json").stdout)
         for place in (server.url, people)
@@ -183,18 +183,18 @@ def test_a_shard_is_fetched_when_it_is_first_read(server, people):
     assert fetched(server) == [P03]
 
 
-@pytest.mark.parametrize("fault", ["dropped", "busy", "silent", "altered"])
-def test_a_passing_fault_is_retried(server, people, cache, fault, monkeypatch):
-    if fault == "silent":
-        monkeypatch.setattr(transfer, "TIMEOUT_S", 1)
-    server.faults = {P01: [fault], "manifest.json": ["dropped"]}
+@pytest.mark.parametrize("failure", ["dropped", "busy", "silent", "altered"])
+def test_a_temporary_failure_is_retried(server, people, cache, failure, monkeypatch):
+    if failure == "silent":
+        monkeypatch.setattr("gazedata.shards.remote.TIMEOUT_S", 1)
+    server.failures = {P01: [failure], "manifest.json": ["dropped"]}
     run("inspect", f"{server.url}/{P01}")
     assert Counter(server.requests) == {P01: 2, "manifest.json": 2}
     assert cached(cache) == originals(people, P01)
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"),
+    ("failure", "message"),
     [
         ("short", "bytes where the manifest says"),
         ("altered", "does not match its hash"),
@@ -202,12 +202,12 @@ def test_a_passing_fault_is_retried(server, people, cache, fault, monkeypatch):
         ("dropped", "cannot be fetched"),
     ],
 )
-def test_a_bad_shard_is_an_error_and_never_stays(server, cache, fault, message):
-    server.faults = {P01: [fault] * 99}
+def test_a_bad_shard_is_an_error_and_never_stays(server, cache, failure, message):
+    server.failures = {P01: [failure] * 99}
     error = run("inspect", f"{server.url}/{P01}", status=1).stderr.splitlines()[-1]
     assert error.startswith(f"Error: {server.url}/{P01} ")
     assert message in error
-    assert fetched(server) == [P01] * transfer.ATTEMPTS
+    assert fetched(server) == [P01] * ATTEMPTS
     assert cached(cache) == []
 
 

@@ -12,7 +12,9 @@ from scipy.spatial.transform import Rotation
 
 from gazedata import synthetic
 from gazedata.common.errors import GazekitError, UsageError
-from gazedata.synthetic import FORWARD, Camera, Person, Scene, plan, render, synthesize, turn
+from gazedata.synthetic import plan, render, synthesize
+from gazedata.synthetic.scene import FORWARD, Avatar, Camera, Scene, rotation_from_angles
+from support.posed import write_one_frame
 
 MODEL_MM = np.array(
     [
@@ -25,7 +27,7 @@ MODEL_MM = np.array(
     ]
 )
 SIZE = {"subjects": 4, "frames": 8}
-PALE = replace(Person.draw(0), skin=(240, 205, 185), iris=(60, 110, 200), eye_opening_mm=14)
+PALE = replace(Avatar.draw(0), skin=(240, 205, 185), iris=(60, 110, 200), eye_opening_mm=14)
 
 
 @pytest.fixture(scope="module")
@@ -47,10 +49,10 @@ def opencv_px(camera: Camera, points_mm: np.ndarray) -> np.ndarray:
     return cv2.projectPoints(points_mm, zero, zero, camera.matrix, camera.distortion)[0][:, 0]
 
 
-def iris_center_px(picture: np.ndarray, near_px: np.ndarray, reach_px: int) -> np.ndarray:
+def iris_center_px(image: np.ndarray, near_px: np.ndarray, reach_px: int) -> np.ndarray:
     """The centre of the blue disc near a point, with the pupil and the glint filled in."""
     left, top = near_px.astype(int) - reach_px
-    patch = picture[top : top + 2 * reach_px, left : left + 2 * reach_px].astype(float)
+    patch = image[top : top + 2 * reach_px, left : left + 2 * reach_px].astype(float)
     blue = cv2.resize(patch[..., 2] / (patch[..., 0] + 1), None, fx=8, fy=8) > 1.4
     moments = cv2.moments(cv2.convexHull(cv2.findNonZero(blue.astype(np.uint8))))
     return (
@@ -58,10 +60,10 @@ def iris_center_px(picture: np.ndarray, near_px: np.ndarray, reach_px: int) -> n
     )
 
 
-def test_turn_follows_the_gaze_convention():
+def test_rotation_from_angles_follows_the_gaze_convention():
     pitch, yaw = np.radians([20, 35])
     expected = (-np.cos(pitch) * np.sin(yaw), -np.sin(pitch), -np.cos(pitch) * np.cos(yaw))
-    assert turn(20, 35, 10) @ FORWARD == pytest.approx(expected)
+    assert rotation_from_angles(20, 35, 10) @ FORWARD == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -72,9 +74,9 @@ def test_the_irises_lie_on_the_optical_axes(head_deg, eyes_deg):
     # Far off the axis of a strong lens, which moves the face by more than 20 px.
     camera = Camera((400, 400), (1500, 1510), (-330, 60), (-0.35, 0.1, 0.004, -0.003, 0.02))
     eyes_mm = np.array([190.0, 45, 520])
-    head = turn(5, 20) @ turn(*head_deg)
-    target_mm = eyes_mm + 400 * head @ turn(*eyes_deg) @ FORWARD
-    picture = render(Scene(PALE, camera, head, eyes_mm, eyes_mm, target_mm))
+    head = rotation_from_angles(5, 20) @ rotation_from_angles(*head_deg)
+    target_mm = eyes_mm + 400 * head @ rotation_from_angles(*eyes_deg) @ FORWARD
+    image = render(Scene(PALE, camera, head, eyes_mm, eyes_mm, target_mm))
     kappa = head @ cv2.Rodrigues(np.radians([*PALE.kappa_deg, 0]))[0] @ head.T
     for side in (-1, 1):
         ball_mm = eyes_mm + head @ (side * 33.2048, 0, 6.5)
@@ -82,18 +84,18 @@ def test_the_irises_lie_on_the_optical_axes(head_deg, eyes_deg):
         iris_mm = ball_mm + axis * np.sqrt(12**2 - PALE.iris_radius_mm**2)
         expected_px = opencv_px(camera, iris_mm[None])[0]
         # A degree of gaze is half a pixel here.
-        assert iris_center_px(picture, expected_px, 24) == pytest.approx(expected_px, abs=0.4)
+        assert iris_center_px(image, expected_px, 24) == pytest.approx(expected_px, abs=0.4)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_skin_passes_through_the_six_landmarks(seed):
-    points_mm = synthetic.head.build_head(Person.draw(seed)).points_mm.reshape(-1, 1, 3)
+    points_mm = synthetic.head.build_head(Avatar.draw(seed)).points_mm.reshape(-1, 1, 3)
     assert np.linalg.norm(points_mm - MODEL_MM, axis=2).min(axis=0).max() < 0.6
 
 
 @pytest.mark.parametrize(("yaw_deg", "eyes"), [(0, 2), (30, 2), (-80, 1), (130, 0), (180, 0)])
 def test_the_head_hides_the_eyes_that_face_away(yaw_deg, eyes):
-    eyes_mm, head = np.array([0, 0, 900.0]), turn(0, yaw_deg)
+    eyes_mm, head = np.array([0, 0, 900.0]), rotation_from_angles(0, yaw_deg)
     camera = Camera((300, 120), (1500, 1500), (150, 60))
     scene = Scene(PALE, camera, head, eyes_mm, eyes_mm, eyes_mm + 900 * head @ FORWARD)
     other = replace(scene, person=replace(PALE, iris=(200, 60, 60)))
@@ -193,16 +195,16 @@ def test_gaze360_has_the_real_traps(roots):
 
 
 def test_gaze360_eye_boxes_sit_on_the_eyes(tmp_path):
-    person, head = replace(PALE, kappa_deg=(0, 0)), turn(0, 0, 15)
-    shot = synthetic.write_one_frame("gaze360", tmp_path, person, head, FORWARD)
+    person, head = replace(PALE, kappa_deg=(0, 0)), rotation_from_angles(0, 0, 15)
+    shot = write_one_frame("gaze360", tmp_path, person, head, FORWARD)
     meta = loadmat(tmp_path / "metadata.mat", squeeze_me=True)
-    picture = cv2.imread(str(tmp_path / shot.source))[..., ::-1]
+    image = cv2.imread(str(tmp_path / shot.source))[..., ::-1]
     crop = meta["person_head_bbox"]
     for side, truth_px in zip(("right", "left"), shot.scene.eye_centers_px, strict=True):
         box = meta[f"person_eye_{side}_bbox"]
-        center_px = (box[:2] + box[2:] / 2 - crop[:2]) / crop[2:] * picture.shape[1::-1] - 0.5
+        center_px = (box[:2] + box[2:] / 2 - crop[:2]) / crop[2:] * image.shape[1::-1] - 0.5
         assert center_px == pytest.approx(truth_px)
-        assert iris_center_px(picture, center_px, 14) == pytest.approx(center_px, abs=1)
+        assert iris_center_px(image, center_px, 14) == pytest.approx(center_px, abs=1)
 
 
 def test_300wlp_pose_places_the_face(roots):
@@ -240,16 +242,6 @@ def test_300wlp_has_the_real_traps(roots):
 
 
 @pytest.mark.parametrize("name", synthetic.DATASETS)
-def test_one_frame_has_the_pose_that_was_asked_for(name, tmp_path):
-    head, gaze = turn(10, -20, 5), turn(-8, 12) @ FORWARD
-    shot = synthetic.write_one_frame(name, tmp_path, PALE, head, gaze)
-    assert list(tmp_path.rglob("*.jpg")) == [tmp_path / shot.source]
-    assert shot.scene.gaze == pytest.approx(gaze)
-    assert shot.scene.head_rotation == pytest.approx(head)
-    assert shot.scene.gaze_origin_mm[:2] == pytest.approx((0, 0))
-
-
-@pytest.mark.parametrize("name", synthetic.DATASETS)
 def test_two_workers_write_the_same_bytes(name, roots, tmp_path):
     assert contents(synthesize(name, tmp_path, **SIZE, workers=2)) == contents(roots[name])
 
@@ -273,7 +265,7 @@ def test_the_same_call_finishes_an_interrupted_folder(tmp_path):
 
 
 def test_other_settings_and_other_files_are_refused(roots, tmp_path):
-    with pytest.raises(GazekitError, match="rendered with seed 0, not 5"):
+    with pytest.raises(GazekitError, match="seed was 0, and is now 5"):
         synthesize("300W-LP", roots["300wlp"], **SIZE, seed=5)
     (tmp_path / "thesis.tex").touch()
     with pytest.raises(GazekitError, match=r"thesis\.tex"):

@@ -40,7 +40,7 @@ def read_text(path: Path, max_bytes: int = 1024**2) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path, invalid: type[GazekitError] = GazekitError) -> dict[str, Any]:
     text = read_text(path, MAX_TOML_BYTES)
     for number, line in enumerate(text.split("\n"), start=1):
         if len(line) > MAX_TOML_LINE_CHARACTERS:
@@ -51,7 +51,7 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise GazekitError(f"{path} is not valid TOML: {error}.") from None
+        raise invalid(f"{path} is not valid TOML: {error}.") from None
 
 
 def read_zip(path: Path, max_bytes: int) -> io.BytesIO:

@@ -70,7 +70,7 @@ def check_and_resume(raw, out, errors, expected):
 
 
 def campaign(folder, trials, seed):
-    """Counts of each blow, by whether it left the folder unfinished. Any fault raises."""
+    """Counts of each kind of kill, by whether it left the folder unfinished. Any failure raises."""
     raw = synthesize("mpiifacegaze", folder / "raw", subjects=6, frames=20, seed=seed)
     process = start(raw, folder / "undisturbed")
     started_s = time.monotonic()

@@ -73,10 +73,10 @@ def row(raw, out, rng):
     assert samples[0].to_tar() == tars(out)[0], "the untouched row changed"
     for sample in samples:
         fields = next(fields for fields in rows if f"p00/{fields[0]}" == sample.source)
-        turn, _, center_mm, target_mm = np.array([*map(float, fields[15:27])]).reshape(4, 3)
+        rotation_rad, _, center_mm, target_mm = np.array([*map(float, fields[15:27])]).reshape(4, 3)
         back, gaze = sample.labels.camera_to_normalized.T, target_mm - center_mm
         assert np.allclose(back @ sample.labels.gaze, gaze / np.linalg.norm(gaze))
-        head = Rotation.from_rotvec(turn).as_matrix()
+        head = Rotation.from_rotvec(rotation_rad).as_matrix()
         assert np.allclose(back @ sample.labels.head_rotation, head, atol=1e-6)
     return "skipped with a reason" if manifest.damaged else "read as written"
 
@@ -89,7 +89,7 @@ def manifest(raw, out, rng):
 
 
 def forged_manifest(raw, out, rng):
-    """One value changed under a mended checksum. The samples themselves must not change."""
+    """One value changed under a corrected checksum. The samples themselves must not change."""
     path, expected = out / "manifest.json", tars(out)
     node = record = json.loads(path.read_bytes())
     del record["format_version"], record["checksum"]
@@ -116,7 +116,7 @@ def tar_header(raw, out, rng):
 
 
 def campaign(folder, trials, seed):
-    """Counts by target and outcome. Any fault raises, with the trial's number."""
+    """Counts by target and outcome. Any failure raises, with the trial's number."""
     raw = synthesize("mpiifacegaze", folder / "raw", subjects=1, frames=2, seed=seed)
     normalize(raw, folder / "out")
     counts = Counter()

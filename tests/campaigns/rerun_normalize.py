@@ -220,7 +220,7 @@ def sequence(folder, rng):
 
 
 def campaign(folder, sequences, seed):
-    """How many commands ended in each way. Any fault raises, with the sequence's number."""
+    """How many commands ended in each way. Any failure raises, with the sequence's number."""
     counts = Counter()
     for number in range(sequences):
         with tempfile.TemporaryDirectory(dir=folder) as scratch:

@@ -112,7 +112,7 @@ def test_a_windows_zip_with_paths_that_lead_out_of_it(clean, expect_clean, tmp_p
     assert not list(tmp_path.parent.glob("escaped")) + list(tmp_path.rglob("escaped"))
 
 
-def test_a_damaged_zip_is_named_and_a_whole_one_mends_the_shards(clean, expect_clean, tmp_path):
+def test_a_damaged_zip_is_named_and_a_whole_one_fixes_the_shards(clean, expect_clean, tmp_path):
     path = Path(shutil.make_archive(tmp_path / "data", "zip", clean / "mpiifacegaze"))
     whole, out = path.read_bytes(), tmp_path / "out 输出 [1] {2}"
     path.write_bytes(whole[:-500])
@@ -382,7 +382,7 @@ def with_byte(value, offset, byte):
         (lambda path: os.truncate(path, 150), "unreadable MATLAB file"),
         (with_byte(np.ones(7), 192, 0), "corrupt"),  # The values' type.
         (with_byte(np.ones(7), 145, 8), "corrupt"),  # Complex, with no imaginary parts.
-        (with_byte("text", 156, 0), "corrupt"),  # No sides.
+        (with_byte("text", 156, 0), "corrupt"),  # No shape.
         (lambda path: savemat(path, {"Pose_Para": np.ones(6)}), "Pose_Para must be 7 numbers"),
         (lambda path: savemat(path, {"Pose_Para": np.full(7, np.nan)}), "non-finite number"),
         (lambda path: savemat(path, {"Pose_Para": [0, 0, 0, 9, 9, 0, 1e-320]}), "too small"),

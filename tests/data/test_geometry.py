@@ -53,8 +53,8 @@ def test_the_distance_between_rotations_is_geodesic(first, second):
 
 @pytest.mark.parametrize("angle_deg", [0, 1e-7, 30, 180])
 def test_the_angle_between_directions_is_exact_near_zero(angle_deg):
-    turned = Rotation.from_euler("y", angle_deg, degrees=True).apply([0, 0, -5])
-    assert geometry.angle_between_deg(np.array([0, 0, -1.0]), turned) == pytest.approx(angle_deg)
+    rotated = Rotation.from_euler("y", angle_deg, degrees=True).apply([0, 0, -5])
+    assert geometry.angle_between_deg(np.array([0, 0, -1.0]), rotated) == pytest.approx(angle_deg)
 
 
 @quick

@@ -56,8 +56,8 @@ def test_profiles_stay_upright(yaw_deg):
 
 def test_the_roll_rule_has_no_jump_from_frontal_to_profile():
     poses = np.array([head(20, yaw_deg, 10) for yaw_deg in np.arange(-110, 110, 0.5)])
-    turns = normalizing_rotation(np.tile(ON_AXIS_MM, (len(poses), 1)), poses)
-    assert rotation_between_deg(turns[1:], turns[:-1]).max() < 2
+    rotations = normalizing_rotation(np.tile(ON_AXIS_MM, (len(poses), 1)), poses)
+    assert rotation_between_deg(rotations[1:], rotations[:-1]).max() < 2
 
 
 def landmark_errors_px(framing):
@@ -67,13 +67,15 @@ def landmark_errors_px(framing):
     seen_px = cv2.projectPoints(points_mm, np.zeros(3), np.zeros(3), MATRIX, STRONG_LENS)[0][:, 0]
     rows, columns = np.ogrid[:720, :1280]
     spots = sum(np.exp(-((columns - x) ** 2 + (rows - y) ** 2) / 18) for x, y in seen_px)
-    picture = np.dstack([(255 * spots).round().astype(np.uint8)] * 3)
+    image = np.dstack([(255 * spots).round().astype(np.uint8)] * 3)
 
     face = Face(Camera(MATRIX, STRONG_LENS), center_mm, pose, eye_centers_px=seen_px[1:3])
     (view,) = normalize_faces([face], framing)
-    turned = points_mm @ zhang_rotation(center_mm, pose).T * (1, 1, 600 / np.linalg.norm(center_mm))
-    ideal_px = (960 * turned[:, :2] / turned[:, 2:] + 112) * framing.size_px / 224
-    crop = view.crop(picture)
+    rotated = (
+        points_mm @ zhang_rotation(center_mm, pose).T * (1, 1, 600 / np.linalg.norm(center_mm))
+    )
+    ideal_px = (960 * rotated[:, :2] / rotated[:, 2:] + 112) * framing.size_px / 224
+    crop = view.crop(image)
     drawn_px = np.array([spot_center_px(crop, place) for place in ideal_px])
     return (
         np.linalg.norm(drawn_px - ideal_px, axis=1).max(),
@@ -90,10 +92,10 @@ def test_without_lens_correction_they_do_not():
     center_mm = np.array([210, -80, 520.0])
     face = Face(Camera(MATRIX, STRONG_LENS), center_mm)
     seen_px = cv2.projectPoints(center_mm, np.zeros(3), np.zeros(3), MATRIX, STRONG_LENS)[0]
-    picture = cv2.circle(np.zeros((720, 1280, 3), np.uint8), seen_px[0, 0].astype(int), 4, 255, -1)
+    image = cv2.circle(np.zeros((720, 1280, 3), np.uint8), seen_px[0, 0].astype(int), 4, 255, -1)
     for correct_lens in (True, False):
         (view,) = normalize_faces([face], Framing(correct_lens=correct_lens))
-        assert (view.crop(picture)[112, 112, 0] == 255) == correct_lens
+        assert (view.crop(image)[112, 112, 0] == 255) == correct_lens
 
 
 def test_2014_labels_scale_the_tangent_by_the_distance():
@@ -120,5 +122,5 @@ def test_mirrored_labels_are_those_of_the_mirrored_scene():
     assert mirrored.mirrored
     assert mirrored.gaze == pytest.approx(truth.gaze)
     assert mirrored.head_rotation == pytest.approx(truth.head_rotation)
-    # The virtual camera's axis is at pixel 112, and a flip turns about 111.5.
+    # The virtual camera's axis is at pixel 112, and a flip mirrors about 111.5.
     assert mirrored.eye_centers_px == pytest.approx(truth.eye_centers_px - (1, 0))

@@ -14,7 +14,9 @@ from gazedata import normalize_dataset, open_shards
 from gazedata.geometry import angle_between_deg, rotation_between_deg
 from gazedata.sources import open_source
 from gazedata.sources.base import Entry
-from gazedata.synthetic import FORWARD, Person, plan, synthesize, turn, write_one_frame
+from gazedata.synthetic import plan, synthesize
+from gazedata.synthetic.scene import FORWARD, Avatar, rotation_from_angles
+from support.posed import write_one_frame
 
 SIZES = {"mpiifacegaze": (2, 4), "gaze360": (3, 20), "300wlp": (3, 8)}
 
@@ -37,7 +39,7 @@ def normalized(dataset, raw, out, **options):
     return open_shards(out)
 
 
-def test_mpiifacegaze_labels_turn_back_to_the_true_ones(raw, tmp_path):
+def test_mpiifacegaze_labels_rotate_back_to_the_true_ones(raw, tmp_path):
     shards, shots = (
         normalized("mpiifacegaze", raw / "mpiifacegaze", tmp_path),
         truth("mpiifacegaze"),
@@ -75,25 +77,25 @@ def test_evaluation_lists_mirror_right_lines_and_keep_repeats(raw, tmp_path):
     assert shards.manifest.damaged == {"listed but not annotated": 1}
 
 
-def test_gaze360_gaze_turns_with_the_eye_line(raw, tmp_path):
+def test_gaze360_gaze_rotates_with_the_eye_line(raw, tmp_path):
     shards, shots = normalized("gaze360", raw / "gaze360", tmp_path), truth("gaze360")
     assert shards.manifest.filtered == {"the unused split": 3, "no face": 6}
     assert len(shards) == 51
-    unturned = 0
+    unrotated = 0
     for sample in shards:
         shot = shots[sample.source]
         across_px, down_px = np.diff(shot.scene.eye_centers_px, axis=0)[0]
         has_eye_line = sample.labels.eye_centers_px is not None
         assert has_eye_line or not all(shot.has_eyes) or across_px < 35 * shot.scene.px_per_mm
-        unturned += not has_eye_line
+        unrotated += not has_eye_line
         level = Rotation.from_euler("z", -np.arctan2(down_px, across_px) * has_eye_line)
         assert angle_between_deg(sample.labels.gaze, level.apply(shot.scene.gaze)) < 1e-6
         assert (sample.subject, sample.split) == (shot.subject, shot.split)
-    assert shards.manifest.unrotated == unturned >= 6
+    assert shards.manifest.unrotated == unrotated >= 6
 
 
 def test_gaze360_eyes_are_level_in_the_pixels(raw, tmp_path):
-    """Each picture is replaced by two spots at the true eye centres."""
+    """Each image is replaced by two spots at the true eye centres."""
     root, shots = shutil.copytree(raw / "gaze360", tmp_path / "raw"), truth("gaze360")
     for source, shot in shots.items():
         rows, columns = np.indices(shot.scene.camera.size_px[::-1])
@@ -141,10 +143,10 @@ def test_300w_lp_poses_are_true_and_the_fields_filter_applies(raw, tmp_path, pre
     assert len(shards.subjects()) == 3
     for sample in shards:
         labels, scene = sample.labels, shots[sample.source].scene
-        turn_only = labels.camera_to_normalized
-        assert turn_only[2] == pytest.approx([0, 0, 1])
-        assert np.allclose(turn_only, np.eye(3)) == (preset == "benchmark")
-        assert rotation_between_deg(turn_only.T @ labels.head_rotation, scene.head_rotation) < 1e-3
+        rotation = labels.camera_to_normalized
+        assert rotation[2] == pytest.approx([0, 0, 1])
+        assert np.allclose(rotation, np.eye(3)) == (preset == "benchmark")
+        assert rotation_between_deg(rotation.T @ labels.head_rotation, scene.head_rotation) < 1e-3
         assert labels.gaze is None
 
 
@@ -164,12 +166,12 @@ def test_aflw2000s_hidden_landmarks_do_not_move_the_crop(raw, tmp_path):
 
 
 @pytest.mark.parametrize("signs", [(1, 1, 1), (-1, 1, -1), (1, -1, -1)])
-def test_one_pose_gives_the_same_labels_and_picture_in_every_layout(tmp_path, signs):
-    pose = turn(*np.multiply(signs, (10, 20, 15)))
-    gaze = pose @ turn(*np.multiply(signs[:2], (12, 15))) @ FORWARD
+def test_one_pose_gives_the_same_labels_and_image_in_every_layout(tmp_path, signs):
+    pose = rotation_from_angles(*np.multiply(signs, (10, 20, 15)))
+    gaze = pose @ rotation_from_angles(*np.multiply(signs[:2], (12, 15))) @ FORWARD
     samples = []
     for dataset in SIZES:
-        write_one_frame(dataset, tmp_path / dataset, Person.draw(0), pose, gaze)
+        write_one_frame(dataset, tmp_path / dataset, Avatar.draw(0), pose, gaze)
         samples += normalized(dataset, tmp_path / dataset, tmp_path / f"{dataset}-out")
     mpii, gaze360, large_pose = (sample.labels for sample in samples)
     assert np.sign(mpii.gaze).tolist() == [-signs[1], -signs[0], -1]

@@ -46,7 +46,7 @@ def run(raw, out, dataset="mpiifacegaze", **options):
 
 
 def edit_manifest(out, edit):
-    """Change the manifest as someone would who knows how to mend its checksum."""
+    """Change the manifest as someone would who knows how to fix its checksum."""
     record = json.loads((out / "manifest.json").read_text())
     del record["format_version"], record["checksum"]
     edit(record)
@@ -195,7 +195,7 @@ def test_a_changed_annotation_or_camera_rebuilds_its_shard(raw, out, tmp_path):
     assert contents(out) == contents(tmp_path / "fresh")
 
 
-def test_a_corrected_label_rebuilds_its_shard_though_no_picture_changed(raw, out):
+def test_a_corrected_label_rebuilds_its_shard_though_no_image_changed(raw, out):
     rows, before = raw / "p00/p00.txt", open_shards(out)[0].labels.gaze
     first, *rest = rows.read_text().splitlines()
     fields = first.split()

@@ -1,4 +1,4 @@
-"""Datasets of faces that are already cut, written here from the samples of the raw readers."""
+"""Datasets of already normalized faces, written here from the samples of the raw readers."""
 
 import shutil
 from dataclasses import replace
@@ -10,9 +10,10 @@ import pytest
 from click.testing import CliRunner
 
 from gazedata import GazekitError, UsageError, normalize_dataset, open_shards
+from gazedata.common.ownership import SYNTH_MARKER_NAME
 from gazedata.inspection import inspect_shards
 from gazedata.sources import gazehub, hdf5
-from gazedata.synthetic import MARKER_NAME, synthesize
+from gazedata.synthetic import synthesize
 from gazekit_cli.main import gazekit
 
 MPII_HEADER = "Face Left Right Origin WhichEye 3DGaze 3DHead 2DGaze 2DHead Rmat Smat GazeOrigin"
@@ -27,7 +28,7 @@ def rendered(tmp_path_factory):
         lines = ["day01/0001.jpg left", "day01/0002.jpg right", "day01/0003.jpg left"]
         (folder / f"{subject}.txt").write_text("\n".join(lines))
     return {
-        "marker": mpii / MARKER_NAME,
+        "marker": mpii / SYNTH_MARKER_NAME,
         "2018": run("mpiifacegaze", mpii),
         "448": run("mpiifacegaze", mpii, "448", size_px=448),
         "2014": run("mpiifacegaze", mpii, "2014", preset="benchmark", evaluation_lists=folder),
@@ -67,9 +68,9 @@ def write_hdf5(path, variables):
 def write_mpii_normalized(raw, shards, orient=np.asarray):
     for subject in shards.subjects():
         own = [sample for sample in shards if sample.subject == subject]
-        pictures = np.float32([sample.image.transpose(2, 0, 1)[::-1] for sample in own])
+        crops = np.float32([sample.image.transpose(2, 0, 1)[::-1] for sample in own])
         labels = np.float32([[*gaze_angles(s), *head_angles(s), *[0] * 12] for s in own])
-        write_hdf5(raw / f"{subject}.mat", {"Data/data": pictures, "Data/label": orient(labels)})
+        write_hdf5(raw / f"{subject}.mat", {"Data/data": crops, "Data/label": orient(labels)})
 
 
 def eth_variables(samples):
