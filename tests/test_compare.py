@@ -342,7 +342,7 @@ def test_a_users_text_stays_text(tmp_path):
 def test_a_cell_cannot_break_its_row():
     table = Table(["Name", "Error"], [["[a]\nb", -1.5]])
     markdown, latex = to_markdown(Page("", "", [Section("", [table])])), to_latex(table, "")
-    assert r"| \[a\] b | -1.50 |" in markdown
+    assert r"| \[a\] b | -1.50 |" in re.sub(" +", " ", markdown)
     assert r"\midrule {[}a{]} b & $-$1.50 \\ \bottomrule" in " ".join(latex.split())
 
 

@@ -72,10 +72,12 @@ def write_downloads(folder):
     synthesize("mpiifacegaze", folder / "MPIIFaceGaze", **small)
     synthesize("gaze360", folder / "gaze360", **small | {"subjects": 3})
     synthesize("300wlp", folder / "300W_LP", **small | {"frames": 4})
+    synthesize("300wlp", folder / "others", seed=1, **small | {"frames": 4})
     (folder / "AFLW2000").mkdir()
-    for number, path in enumerate(sorted(folder.glob("300W_LP/*/*.mat"))):
+    for number, path in enumerate(sorted(folder.glob("others/*/*.mat"))):
         for suffix in (".mat", ".jpg"):
             shutil.copy(path.with_suffix(suffix), folder / f"AFLW2000/image{number:05}{suffix}")
+    shutil.rmtree(folder / "others")
     lists = folder / "MPIIGaze/Evaluation Subset/sample list for eye image"
     lists.mkdir(parents=True)
     for shot in plan("mpiifacegaze", subjects=SUBJECTS, frames=FRAMES):

@@ -13,7 +13,7 @@ from gazedata.common.errors import UsageError, unknown_name
 from gazedata.shards.index import Shards
 
 from ..batch import Faces, check_images
-from ..config import Recipe
+from ..config import REAL_FACES, Recipe
 
 __all__ = ["Faces", "GazeEstimate", "GazeModel", "Model", "ModelConfig", "Pretrained", "Recipe"]
 
@@ -127,7 +127,11 @@ class ModelConfig(ABC):
         paper = Recipe(18, 64, 2e-4, weight_decay=0.01).stepped(2, 14, 18, 0.5)
         if family == "gaze360":
             paper = Recipe(80, 100, 1e-4, weight_decay=0.01).stepped(0, 1, 1, 0.97)
-        return {"paper": paper, "strong": replace(paper.strengthened(), lr=10 * paper.lr)}
+        # Head features are not augmented. If they are always there, they pass for the gaze of the
+        # few people in training, and the model never learns to read eyes.
+        augmentation = replace(REAL_FACES, head_dropout=0.8)
+        strong = replace(paper.strengthened(), lr=10 * paper.lr, augmentation=augmentation)
+        return {"paper": paper, "strong": strong}
 
     def for_shards(self, datasets: Sequence[Shards]) -> Self:
         """The default options for training on these. The first decides the framing."""

@@ -165,7 +165,7 @@ def test_another_download_that_shares_one_image_cannot_take_the_folder(raw, out,
 @pytest.mark.parametrize(
     ("table", "is_loss"),
     [
-        ("image,subject,pitch_deg,yaw_deg,normalized\n{image},bo,3,4,yes", False),
+        ("image,subject,pitch_deg,yaw_deg,normalized\n{image},al,3,4,yes", False),
         ("image,subject,head_pitch_deg,head_yaw_deg,normalized\n{image},al,3,4,yes", True),
     ],
 )

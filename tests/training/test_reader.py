@@ -139,3 +139,13 @@ def test_augmentation_moves_labels_with_the_pixels():
     torch.testing.assert_close(-moved.head_rotation[:, :, 2], moved.gaze)
     torch.testing.assert_close(torch.linalg.det(moved.head_rotation), torch.ones(count))
     assert (moved.head_rotation[:, 0, 0] > 0).all()
+
+
+def test_head_dropout_zeroes_all_the_features_of_some_faces():
+    batch = Faces(
+        torch.zeros(400, 8, 8, 3, dtype=torch.uint8), trunk_features=torch.ones(400, 1, 5)
+    )
+    draws = draw_changes(np.random.default_rng(0), len(batch))
+    sums = augment(batch, Augmentation(head_dropout=0.8), draws).trunk_features.sum((1, 2))
+    assert set(sums.tolist()) == {0, 5}
+    assert (sums == 0).float().mean() == pytest.approx(0.8, abs=0.05)
