@@ -142,6 +142,7 @@ class Trainer:
         for step, loss in enumerate(means.tolist(), self.state.step - len(means) + 1):
             self.state.epoch_loss_sum += self.checkpointer.require_finite("loss", loss)
             self._report(len(self.state.history) + 1, step, loss)
+        self.learner.model.train()  # A callback may have evaluated it.
         return float(means.mean())
 
     def _end_epoch(self) -> None:
@@ -163,14 +164,14 @@ class Trainer:
             note(f"Stopping early: no epoch since epoch {best.epoch} was better.")
         if self.run.settings.extended_after:  # The earlier weights are about to be replaced.
             self.checkpointer.save()
-        model.load_state_dict(self.checkpointer.best_weights, strict=False)
-        errors_deg: tuple[float | None, ...]
-        if len(self.validation):
-            errors_deg = best.validation_error_deg, None, self.state.baseline_error_deg
+        training_deg, baseline_deg = None, self.state.baseline_error_deg
+        if len(self.validation):  # The best weights leave out a frozen trunk.
+            model.load_state_dict(self.checkpointer.best_weights, strict=False)
         else:  # A model that fails on its own training data need not wait for a test.
             every = math.ceil(len(self.training) / MAX_CHECKED_SAMPLES)
-            errors_deg = None, *self._score(self.training[::every])
+            training_deg, baseline_deg = self._score(self.training[::every])
         if self.ranks.is_main:
+            errors_deg = best.validation_error_deg, training_deg, baseline_deg
             self.run.finish(model.state_dict(), best.epoch, *errors_deg)
 
     def _score(self, indices: Indices) -> tuple[float, float]:
