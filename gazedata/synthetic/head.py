@@ -5,7 +5,7 @@ from the crown to the chest. Each ring starts and ends at the back, and those ne
 towards the ears, so that the jawline is one of them. The eyes move, so they are drawn separately.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import cv2
@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from scipy.interpolate import PchipInterpolator
 
 from .scene import LANDMARKS_MM, Avatar, Complexes, Floats, Indices, RgbArray
+from .traits import EyeShape
 
 MESH_STEP = 6
 """Every sixth point of a sheet is a vertex. The rest only refine colour and shading."""
@@ -39,8 +40,14 @@ class Head:
     triangles: Indices
 
 
-@lru_cache(maxsize=2)
 def build_head(person: Avatar) -> Head:
+    """It is slow to build, and so is shared by all who differ only in their eyes and glasses."""
+    no_eyes: dict = {"iris": (0, 0, 0), "eye_opening_mm": 0, "iris_radius_mm": 0}
+    return _build_head(replace(person, **no_eyes, eyes=EyeShape(), glasses=None))
+
+
+@lru_cache(maxsize=2)
+def _build_head(person: Avatar) -> Head:
     bust_mm, into_hair_mm = _bust(person)
     sheets, colors = [bust_mm], [_paint_bust(person, bust_mm, into_hair_mm)]
     for side in () if person.long_hair else (-1, 1):

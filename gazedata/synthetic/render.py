@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .eyes import draw_eyes, look_up
+from .glasses import draw_glasses
 from .head import Head, build_head
 from .scene import FORWARD, Complexes, Floats, Indices, RgbArray, Scene, rotation_from_angles, unit
 
@@ -38,23 +39,25 @@ def _draw(scene: Scene, rng: np.random.Generator) -> RgbArray:
     texels = rasterize(
         camera.project(vertices_mm), depths_mm, head.texels, head.triangles, camera.size_px
     )
-    lamp_rotation = rotation_from_angles(rng.uniform(-5, 45), rng.uniform(-55, 55))
-    lamp = lamp_rotation @ FORWARD @ scene.head_rotation
-    light = _light(head, lamp, unit(scene.to_head(np.zeros(3))), rng)
+    lamp_deg = (20, 0) + rng.uniform((-25, -55), (25, 55)) * (1 + scene.hard_light)
+    lamp = rotation_from_angles(*lamp_deg) @ FORWARD @ scene.head_rotation
+    light = _light(head, lamp, scene, rng)
     figure = look_up(cv2.multiply(head.colors, light, scale=1 / 128), texels)
-    draw_eyes(figure, scene, head, texels, light, lamp)
+    draw_eyes(figure, scene, head, texels, light, lamp, rng)
     image = _room(camera.size_px, rng)
     cv2.copyTo(figure, (texels[..., 0] != NOWHERE).view(np.uint8), image)
+    draw_glasses(image, scene, lamp, rng)
     return image
 
 
-def _light(head: Head, lamp: Floats, viewer: Floats, rng: np.random.Generator) -> RgbArray:
+def _light(head: Head, lamp: Floats, scene: Scene, rng: np.random.Generator) -> RgbArray:
     """The RGB light on each texel, 128 for full: a lamp, its sheen, and the room's fill."""
+    viewer = unit(scene.to_head(np.zeros(3)))
     directions = np.array([lamp, unit(lamp + viewer), viewer])
     direct, sheen, facing = cv2.split(cv2.transform(head.normals, directions))
     for _ in range(4):
         sheen = sheen * sheen
-    contrast = rng.uniform(0.25, 0.6)
+    contrast = rng.uniform(0.25, 0.6) + 0.25 * scene.hard_light
     level = contrast * np.maximum(direct, 0) + (1 - contrast) * (0.65 + 0.35 * facing)
     level += 0.12 * sheen
     gains = 128 * rng.uniform(0.72, 1.06) * (1 + rng.uniform(-0.07, 0.07) * np.array([1, 0, -1]))

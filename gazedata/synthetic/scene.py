@@ -4,15 +4,14 @@ Camera axes are OpenCV's: x right, y down, z into the scene. The head's axes equ
 faces the camera, and start between the eyes. Pixel (0, 0) is the centre of the top left pixel.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial.transform import Rotation
 
-Color = tuple[float, float, float]
-"""Red, green and blue, from 0 to 255."""
+from .traits import Color, EyeShape, Glasses
 
 _SKINS = [(240, 202, 182), (222, 174, 144), (196, 146, 108), (152, 104, 74), (104, 70, 52)]
 _IRISES = [(52, 34, 26), (92, 58, 34), (112, 94, 52), (84, 112, 88), (92, 124, 156)]
@@ -67,6 +66,8 @@ class Avatar:
     """The rotation from the visual to the optical axis of both eyes, about the head's x and y."""
     seed: int
     """Seeds the grain of the skin and the hair."""
+    eyes: EyeShape = field(default_factory=EyeShape)
+    glasses: Glasses | None = None
 
     @classmethod
     def draw(cls, seed: int | list[int]) -> "Avatar":
@@ -139,7 +140,11 @@ class Camera:
 
     def rays(self, points_px: Floats) -> Floats:
         """Unit vectors (N, 3) that the pixels (N, 2) see along."""
-        flat = cv2.undistortPoints(points_px[:, None], self.matrix, np.array(self.distortion))
+        flat = (
+            cv2.undistortPoints(points_px[:, None], self.matrix, np.array(self.distortion))
+            if any(self.distortion)
+            else (points_px - self.center_px) / self.focal_px
+        )
         return unit(np.column_stack([flat.reshape(-1, 2), np.ones(len(points_px))]))
 
     def cropped(self, left: int, top: int, right: int, bottom: int) -> "Camera":
@@ -171,6 +176,10 @@ class Scene:
     target_mm: Floats
     seed: int = 0
     """Seeds the light, the room and the sensor's noise."""
+    lid_closure: float = 0.0
+    """From 0 for open eyes to 1 for closed ones."""
+    hard_light: float = 0.0
+    """From 0 for an evenly lit room to 1 for one lamp on any side."""
 
     @property
     def gaze(self) -> Floats:
@@ -201,3 +210,10 @@ class Scene:
 
     def project(self, head_points_mm: Floats) -> Floats:
         return self.camera.project(self.to_camera(head_points_mm))
+
+    def window(self, head_points_mm: Floats) -> tuple[slice, slice]:
+        """The rows and columns of the image that these points span."""
+        points_px = self.project(head_points_mm)
+        bounds_px = np.clip([points_px.min(0), points_px.max(0) + 1], 0, self.camera.size_px)
+        (left, top), (right, bottom) = bounds_px.astype(int).tolist()
+        return slice(top, bottom), slice(left, right)
