@@ -27,7 +27,7 @@ predictor_options = together(
 
 @click.command(
     epilog=example(
-        "gazekit predict runs/gaze photo.jpg --draw drawn.jpg",
+        "gazekit predict builtin photo.jpg --draw drawn.jpg",
         "gazekit predict gaze.onnx clip.mp4 --out gaze.csv",
     )
 )
@@ -55,8 +55,9 @@ def predict(
 ) -> None:
     """Find faces in photos or video, and where they look.
 
-    MODEL is a run or an ONNX file. An INPUT is a photo, a video, a folder of them, or a camera's
-    index, such as 0; Ctrl-C ends a camera. With --out and no camera, a stopped command resumes.
+    MODEL is builtin, a run or an ONNX file. An INPUT is a photo, a video, a folder of them, or a
+    camera's index, such as 0; Ctrl-C ends a camera. With --out and no camera, a stopped command
+    resumes.
     """
     # A bad video gets one message from gazekit, and none from these.
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
@@ -85,7 +86,7 @@ def predict(
 
 
 @click.command(
-    epilog=example("gazekit calibrate runs/gaze points.csv --screen screen.toml --out anna.json")
+    epilog=example("gazekit calibrate builtin points.csv --screen screen.toml --out anna.json")
 )
 @click.argument("model", type=PATH)
 @click.argument("labels", metavar="LABELS.csv", type=PATH)
@@ -97,7 +98,7 @@ def calibrate(model: Path, labels: Path, out: Path, **options: Any) -> None:
     """Fit a correction to one person's gaze.
 
     LABELS.csv has a row for each image with a known target, under a header such as
-    image,screen_x_px,screen_y_px. Take nine or more.
+    image,screen_x_px,screen_y_px. Take nine targets or more, and several images of each.
     """
     import gazetrain
 

@@ -38,6 +38,8 @@ class Gazekit(click.Group):
                 click.echo(f"\nStopped. Run the same command again {outcome}.", err=True)
             sys.exit(stop.code if isinstance(stop, Stopped) else 128 + signal.SIGINT)
         except click.ClickException as error:
+            if isinstance(error, click.NoSuchOption) and error.option_name == "--plugin":
+                raise click.UsageError("Put --plugin before the command's name.") from None
             from gazedata.common.errors import printable_message
 
             error.message = printable_message(error.message)  # type: ignore[misc]

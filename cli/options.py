@@ -72,14 +72,20 @@ gaze_model_options = together(
         "--model",
         metavar="NAME",
         help="See `gazekit models`, or timm/NAME.  "
-        "[default: three-branch; for custom data, eye-band]",
+        "[default: three-branch; for custom data, eye-net]",
     ),
     click.option(
         "--head",
         metavar="RUN|imagenet|none",
         help="The head branch.  [default: runs/head if it is there, else imagenet]",
     ),
-    click.option("--init", metavar="RUN", help="Start from the weights of this run."),
+    click.option("--init", metavar="RUN|builtin", help="Start from these weights."),
+    click.option(
+        "--trust-labels",
+        is_flag=True,
+        default=None,
+        help="Go on although the images contradict the labels.",
+    ),
 )
 
 

@@ -44,7 +44,10 @@ MAX_SUBJECT_ROWS = 30
 def evaluate(
     run: Path, shards: tuple[str, ...], device: str | None, as_json: bool, **options: Any
 ) -> None:
-    """Score RUN on the people it has not been trained on."""
+    """Score RUN on the people it has not been trained on.
+
+    RUN may be builtin, whose scores are kept in runs/builtin.
+    """
     if len(shards) > 1:
         raise click.UsageError("Datasets are never pooled: evaluate one --shards at a time.")
     import gazetrain
@@ -87,7 +90,7 @@ def print_scores(evaluation: "Evaluation") -> None:
         click.echo(
             f"Euler MAE: {scores.mae_deg:.2f} deg (mean baseline: {scores.constant_mae_deg:.2f})"
         )
-    for extra in filter(None, (scores.screen, scores.calibrated)):
+    for extra in filter(None, (scores.screen, scores.calibrated, scores.uncertainty)):
         click.echo(extra)
 
 

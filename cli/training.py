@@ -97,7 +97,7 @@ def _print_result(run: "Run") -> None:
         click.echo(run.result.failure)
     error_deg = run.result.validation_error_deg
     choice = "the last" if error_deg is None else f"the best: validation error {error_deg:.2f} deg"
-    click.echo(f"Wrote {run.folder}, with the weights of epoch {run.result.epoch} ({choice})")
+    click.echo(f"{run.folder} holds the weights of epoch {run.result.epoch} ({choice})")
 
 
 COMMANDS = [pretrain_head, train]

@@ -27,6 +27,8 @@ MAX_FISHEYE_FOV_DEG = 450
 MAX_OFF_CENTER = 0.1
 """A principal point further than this fraction of a side from the middle is for another size."""
 
+LEFT_EYE_MM = (-33.2, -22.9)
+"""From the face centre to the eye on the image's left, in MPIIGaze's generic face."""
 STRIDE_PX = 32
 """Gaze models take crops whose side is a multiple of this."""
 
@@ -129,6 +131,16 @@ class Framing:
     @property
     def px_per_mm(self) -> float:
         return self.size_px / self.width_mm
+
+    def to_px(self, from_face_center_mm: FloatArray) -> FloatArray:
+        """Points (..., 2) in the plane of the face centre, as points in the crop."""
+        from_crop_center_mm = from_face_center_mm - [0, self.below_center_mm]
+        return from_crop_center_mm * self.px_per_mm + self.size_px / 2
+
+    @property
+    def average_eyes_px(self) -> FloatArray:
+        """(2, 2): the eye centres of an average, frontal face."""
+        return self.to_px(np.array(LEFT_EYE_MM) * [[1, 1], [-1, 1]])
 
     @property
     def camera(self) -> Camera:

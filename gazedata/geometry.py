@@ -115,3 +115,17 @@ def mirror_gaze(gaze: FloatArray) -> FloatArray:
 def mirror_rotation(head_rotation: FloatArray) -> FloatArray:
     """Head rotations (..., 3, 3) as the left-right mirror image shows them."""
     return head_rotation * np.outer(_MIRROR, _MIRROR)
+
+
+def angles_deg(gaze: FloatArray) -> FloatArray:
+    """The pitch and the yaw (..., 2) of directions (..., 3)."""
+    return np.degrees(np.stack(gaze_to_angles(gaze), axis=-1))
+
+
+def head_angles_deg(head_rotation: FloatArray) -> FloatArray:
+    """(..., 3): the pitch and yaw of the facing direction, and the roll about that direction.
+
+    300W-LP's Euler angles would give an upright profile any pitch and roll.
+    """
+    roll_deg = np.degrees(np.arctan2(head_rotation[..., 1, :1], head_rotation[..., 1, 1:2]))
+    return np.concatenate([angles_deg(facing_direction(head_rotation)), roll_deg], axis=-1)

@@ -61,6 +61,10 @@ class Labels:
     """In the real camera's frame."""
     eye_centers_px: FloatArray | None = None
     mirrored: bool = False
+    eye_landmarks: FloatArray | None = None
+    """(2, 4, 2), measured when a model needs them, and never stored. For each eye: the offsets in
+    mm from the middle of its corners to its iris, upper lid and lower lid; then x and y of the
+    direction in which the head faces."""
 
     def mirror(self, size_px: int) -> Self:
         """The labels of the crop flipped left to right."""
@@ -71,6 +75,7 @@ class Labels:
             head_rotation=None if head is None else mirror_rotation(head),
             eye_centers_px=None if eyes_px is None else eyes_px[::-1] * [-1, 1] + [size_px - 1, 0],
             mirrored=not self.mirrored,
+            eye_landmarks=None,
         )
 
 
@@ -185,6 +190,13 @@ def gaze_in_camera(labels: Labels, framing: Framing) -> FloatArray:
     gaze = gaze_as(labels, framing, Framing(gaze_labels="2018"))
     assert gaze is not None and labels.camera_to_normalized is not None
     return (mirror_gaze(gaze) if labels.mirrored else gaze) @ labels.camera_to_normalized
+
+
+def head_in_camera(labels: Labels) -> FloatArray:
+    """The same for a head rotation."""
+    head = labels.head_rotation
+    assert head is not None and labels.camera_to_normalized is not None
+    return labels.camera_to_normalized.T @ (mirror_rotation(head) if labels.mirrored else head)
 
 
 def _head_to_level(face: Face) -> FloatArray:

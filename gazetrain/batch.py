@@ -8,7 +8,10 @@ import cv2
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gazedata.camera import Framing
 from gazedata.common.errors import GazekitError, UsageError
+from gazedata.faces.iris import with_eye_landmarks
+from gazedata.images import Image
 from gazedata.normalize import Labels
 
 if TYPE_CHECKING:
@@ -100,6 +103,11 @@ class Warp(NamedTuple):
         moved_px = ((self.linear @ points.mT + self.offset).mT + 1) * self.size_px / 2 - 0.5
         return moved_px.where(self.mirror[:, 0, None, None] > 0, moved_px.flip(1))
 
+    def offset_pairs(self, offsets: Tensor) -> Tensor:
+        """(B, 2, N, 2): N offsets for each eye, in the same order."""
+        turned = offsets @ self.rotation[:, None, :2, :2].mT
+        return turned.where(self.mirror[:, 0, None, None, None] > 0, turned.flip(1))
+
 
 @dataclass(frozen=True)
 class Field:
@@ -115,13 +123,34 @@ FIELDS = {
     "gaze": Field(lambda labels: labels.gaze, Warp.vectors),
     "head_rotation": Field(lambda labels: labels.head_rotation, Warp.head_rotations),
     "eye_centers_px": Field(lambda labels: labels.eye_centers_px, Warp.point_pairs),
+    "eye_landmarks": Field(lambda labels: labels.eye_landmarks, Warp.offset_pairs),
 }
+UNCERTAINTY = "uncertainty_deg"
+"""The output, if a model has it, that gives the median of its error."""
+MEASURED = "eye_landmarks"
+"""No shard stores this field. It is measured in the crops, and only for a model that reads it."""
+
+
+def stored_fields() -> list[str]:
+    return [name for name in FIELDS if name != MEASURED]
+
+
+def measured_fields(
+    crops: Sequence[Image], framing: Framing, names: Iterable[str], faces: Sequence[Labels] = ()
+) -> dict[str, np.ndarray]:
+    """Those of the fields `names` that can be measured in the crops, of which `faces` is known."""
+    if MEASURED not in names:
+        return {}
+    pairs = zip(crops, faces or [Labels()] * len(crops), strict=True)
+    return read_fields([with_eye_landmarks(*pair, framing) for pair in pairs], [MEASURED])
 
 
 def read_fields(
     faces: Sequence[Labels], required: Iterable[str], optional: Iterable[str] = ()
 ) -> dict[str, np.ndarray]:
     """A float32 array for each named field. An optional one is NaN where it is unknown."""
+    if isinstance(required, str):
+        raise UsageError(f'A model\'s inputs are a tuple. Write ("{required}",), with the comma.')
     arrays, required = {}, list(required)
     for name in dict.fromkeys([*required, *optional]):
         if name not in FIELDS:
@@ -148,4 +177,5 @@ def trial_arrays(count: int, size_px: int, names: Iterable[str] = ()) -> dict[st
 def _trial_labels(size_px: int, number: int = 0) -> Labels:
     rotation = np.asarray(cv2.Rodrigues(np.array([0.1, 0.2, 0.0]) * (number + 1))[0], np.float64)
     eyes_px = (np.array([[0.27, 0.34], [0.73, 0.34]]) + 0.01 * number) * size_px
-    return Labels(-rotation[2], rotation, rotation.T, 500 * rotation[2], eyes_px)
+    landmarks = np.array([[[0.5 * number, -1], [0, -5], [0, 3], -rotation[:2, 2]]] * 2)
+    return Labels(-rotation[2], rotation, rotation.T, 500 * rotation[2], eyes_px, False, landmarks)

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self, TypedDict, TypeVar
 from gazedata.common.errors import UsageError, counted, unknown_name
 from gazedata.common.inputs import read_toml
 from gazedata.common.serialization import parse
+from gazedata.progress import note
 
 Dataclass = TypeVar("Dataclass")
 Precision = Literal["auto", "float32", "bfloat16"]
@@ -82,6 +83,8 @@ class Recipe:
     """Stop after so many epochs without a lower validation error, or 0 for never."""
     data_fraction: float = 1.0
     """Of each training subject's samples."""
+    uncertainty: bool = False
+    """Whether the model also learns to give `uncertainty_deg`, after its last epoch."""
 
     def __post_init__(self) -> None:
         rules = {
@@ -103,6 +106,10 @@ class Recipe:
         return (
             f"{counted(self.epochs, 'epoch')}, batch {self.batch_size}, learning rate {self.lr:g}"
         )
+
+    @property
+    def needs_validation(self) -> bool:
+        return self.patience > 0 or self.uncertainty
 
     def stepped(self, warmup: float, start: float, every: float, factor: float) -> Self:
         """With a step schedule that is stated in epochs, as papers do."""
@@ -158,6 +165,7 @@ class RuntimeConfig:
     """For decoded images."""
     checkpoint_every_s: float = 300.0
     tensorboard: bool = True
+    trust_labels: bool = False
 
     def __post_init__(self) -> None:
         if self.threads is not None and not 1 <= self.threads <= 256:
@@ -179,6 +187,8 @@ class TrainingOptions(TypedDict, total=False):
     """A TOML file, or its content as a dictionary."""
     set: Mapping[str, Any] | None
     """Keys of `config` that win over it, such as {"augmentation.mirror": True}."""
+    trust_labels: bool | None
+    """Go on although the images contradict the labels."""
     callbacks: Sequence[Callable[[Any], object]] | None
     """Each is called with a `Progress` for every step and every epoch."""
 
@@ -227,13 +237,21 @@ class TrainConfig:
             runtime=updated(RuntimeConfig(), runtime, "setting"),
             recipe={key: values[key] for key in recipe_keys if key in values},
             overrides=tuple(overrides),
-            callbacks=tuple(callbacks),
+            callbacks=(callbacks,) if callable(callbacks) else tuple(callbacks),
             **tables,
         )
 
     def adjust(self, recipe: Recipe) -> Recipe:
         augmentation = updated(recipe.augmentation, self.augmentation, "[augmentation] key")
-        return updated(recipe, self.recipe | {"augmentation": augmentation}, "setting")
+        recipe = updated(recipe, self.recipe | {"augmentation": augmentation}, "setting")
+        has_steps = recipe.decay == "steps" and recipe.decay_factor < 1 and recipe.decay_start < 1
+        asks_for_steps = any(key.startswith("decay_") for key in self.recipe)
+        if not has_steps and (asks_for_steps or self.recipe.get("decay") == "steps"):
+            note(
+                "The learning rate will not fall in steps: that takes decay = steps, and both "
+                "decay_start and decay_factor below 1."
+            )
+        return recipe
 
 
 def checked_seed(seed: object) -> int:

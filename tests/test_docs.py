@@ -63,7 +63,9 @@ def commands_in(script):
 
 
 def parse(words):
-    name, *arguments = words[2:] if words[0] == "--plugin" else words
+    while words[0] == "--plugin":
+        words = words[2:]
+    name, *arguments = words
     gazekit.commands[name].make_context(name, arguments)
 
 

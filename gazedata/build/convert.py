@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 
 from ..camera import Framing
+from ..common.errors import GazekitError
 from ..images import Image, Jpeg, Photo, ReusingDecoder, decode_photo, encode_jpeg
 from ..normalize import Labels, View, normalize_faces
 from ..shards.sample import Sample, content_hash
@@ -86,6 +87,10 @@ def _load(source: Source, entry: Entry) -> Frame | Crop:
         item = source.load(entry)
     if isinstance(item, Crop):
         require_finite(entry.place, *vars(item.labels).values())
+        gaze = item.labels.gaze
+        is_vector = isinstance(gaze, np.ndarray) and gaze.shape == (3,)
+        if gaze is not None and not (is_vector and abs(math.hypot(*gaze.tolist()) - 1) < 0.01):
+            raise GazekitError(f"{entry.place}: a crop's gaze must be a NumPy unit vector (3,).")
         return item
     face = item.face
     parts = (face.center_mm, face.head_rotation, face.gaze, face.eye_centers_px)

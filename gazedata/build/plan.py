@@ -4,16 +4,17 @@ import marshal
 import zlib
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import numpy as np
 
 from ..common.errors import GazekitError
-from ..sources.base import Entry, Skip, Source, make_key
+from ..sources.base import Entry, Skip, Source, SplitName, make_key
 
 SHARD_ENTRIES = 500
 MAX_FRAMES = 2_000_000  # ETH-XGaze has 1,083,492.
 _SCALAR_TYPES = {str, bytes, int, float, bool, type(None)}
+_SPLITS = (None, *get_args(SplitName))
 _STABLE_MARSHAL = 2  # Later versions also record which objects are shared.
 
 
@@ -67,6 +68,11 @@ def plan_shards(source: Source) -> tuple[dict[str, ShardPlan], list[Skip]]:
             )
         if isinstance(entry, Skip):
             skips.append(entry)
+        elif not (isinstance(entry.subject, str) and entry.split in _SPLITS):
+            raise GazekitError(
+                f"{entry.place}: an entry's subject is a string, and its split is train, val, test "
+                f"or None. This one has {entry.subject!r} and {entry.split!r}."
+            )
         elif entry.key in keys:
             skips.append(Skip(entry.source, "damaged", "duplicate row", entry.place))
         else:

@@ -4,11 +4,14 @@ A run or a shard folder may name a plugin, but only in messages. Nothing imports
 """
 
 import ast
+import functools
 import hashlib
 import importlib
 import importlib.metadata
+import importlib.util
 import inspect
 import os
+import re
 import sys
 import sysconfig
 import textwrap
@@ -81,17 +84,33 @@ def code_checksums(objects: Iterable[object]) -> dict[str, str]:
 
     It follows imports to the user's other modules, and ignores comments and layout.
     """
-    waiting, checksums = list(map(inspect.getmodule, objects)), {}
+    waiting, checksums = [], {}
+    for each in objects:
+        if isinstance(each, functools.partial):
+            arguments = (*each.args, *each.keywords.items())
+            checksums["partial"] = re.sub(r" at 0x\w+", "", repr(arguments))
+        waiting.append(
+            inspect.getmodule(each.func if isinstance(each, functools.partial) else each)
+        )
     packages = {_package(module) for module in waiting if module}
     while waiting:
         module = waiting.pop()
         if module is None or module.__name__ in checksums or _package(module) in OWN_PACKAGES:
             continue
         if _package(module) in packages or _is_users(module):
-            source = "\n".join(ast.unparse(ast.parse(text)) for text in _sources(module))
+            trees = list(map(ast.parse, _sources(module)))
+            source = "\n".join(map(ast.unparse, trees))
             checksums[module.__name__] = f"code {hashlib.sha256(source.encode()).hexdigest()[:16]}"
-            waiting += map(_home, vars(module).values())
+            waiting += [*map(_home, vars(module).values()), *_imported_from(module, trees)]
     return dict(sorted(checksums.items()))
+
+
+def _imported_from(module: ModuleType, trees: list[ast.Module]) -> Iterator[ModuleType | None]:
+    """A constant that was imported does not know its module."""
+    for node in (node for tree in trees for node in tree.body):
+        if isinstance(node, ast.ImportFrom):
+            name = "." * node.level + (node.module or "")
+            yield sys.modules.get(importlib.util.resolve_name(name, module.__package__))
 
 
 def _sources(module: ModuleType) -> Iterator[str]:

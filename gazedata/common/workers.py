@@ -1,14 +1,16 @@
 """A pool of worker processes that never outlives its parent."""
 
+import functools
 import importlib.metadata
 import multiprocessing
 import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import TypeVar
 
 import cv2
 import numpy as np
@@ -16,6 +18,8 @@ import simplejpeg
 
 from .errors import GazekitError, UsageError
 from .signals import STOP_SIGNALS, deferred_interrupts
+
+T = TypeVar("T")
 
 MAX_WINDOWS_WORKERS = 61  # ProcessPoolExecutor refuses more there.
 
@@ -25,6 +29,19 @@ def available_cores() -> int:
     if sys.platform == "linux":
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def per_thread(make: Callable[[], T]) -> Callable[[], T]:
+    """Cache the result for each thread, as for an OpenCV network, which threads cannot share."""
+    local = threading.local()
+
+    @functools.wraps(make)
+    def get() -> T:
+        if not hasattr(local, "value"):
+            local.value = make()
+        return local.value
+
+    return get
 
 
 def library_versions() -> dict[str, str]:

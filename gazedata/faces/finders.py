@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 
 from ..common.errors import GazekitError, missing_extra, unknown_name
+from ..common.workers import per_thread
 from ..geometry import FloatArray, axis_rotation
 from ..images import Image
 from .base import FaceFinder, Landmarks, Square, slope_rad
@@ -38,7 +39,7 @@ class MeshFinder:
     """The default finder: Google's BlazeFace and FaceMesh, run by OpenCV."""
 
     def __init__(self) -> None:
-        files = finder_files()
+        files = finder_files(DETECTOR, MESH)
         self._detector, self._mesh = (
             cv2.dnn.readNetFromTFLite(np.frombuffer(files[name], np.uint8))
             for name in (DETECTOR, MESH)
@@ -55,7 +56,7 @@ class MeshFinder:
         boxes = np.column_stack([points_px[:, 0] - sizes_px / 2, sizes_px]).tolist()
         places = []
         for i in cv2.dnn.NMSBoxes(boxes, _sigmoid(logits[likely]).tolist(), 0, SAME_FACE_OVERLAP):
-            center_px, *eyes_px = _in_image(points_px[i], window, DETECTOR_PX)
+            center_px, *eyes_px = in_image(points_px[i], window, DETECTOR_PX)
             side_px = MARGIN * sizes_px[i].max() * window.side_px / DETECTOR_PX
             places.append(Square(center_px, float(side_px), slope_rad(*eyes_px)))
         return places
@@ -68,7 +69,7 @@ class MeshFinder:
         if logit < MIN_MESH_LOGIT:
             return None
         mesh = found.reshape(-1, 3).astype(np.float64)
-        mesh_px = _in_image(mesh[:, :2], place, MESH_PX)
+        mesh_px = in_image(mesh[:, :2], place, MESH_PX)
         depths_px = (mesh[:, 2] - mesh[SIX_POINTS, 2].mean()) * place.side_px / MESH_PX
         return Landmarks(
             points_px=mesh_px[SIX_POINTS],
@@ -116,13 +117,16 @@ class FanFinder(MeshFinder):
 FINDERS: dict[str, Callable[[], FaceFinder]] = {"mesh": MeshFinder, "fan": FanFinder}
 
 
+default_finder = per_thread(MeshFinder)
+
+
 def open_finder(name: str = "mesh") -> FaceFinder:
     if name not in FINDERS:
         raise unknown_name("landmarker", name, FINDERS)
     return FINDERS[name]()
 
 
-def _in_image(points_px: FloatArray, square: Square, size_px: int) -> FloatArray:
+def in_image(points_px: FloatArray, square: Square, size_px: int) -> FloatArray:
     """The networks measure from a pixel's corner, and OpenCV from its centre."""
     matrix = square.to_image(size_px)
     return (points_px - 0.5) @ matrix[:2, :2].T + matrix[:2, 2]

@@ -3,10 +3,12 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
+import cv2
 import numpy as np
 
-from ..camera import Camera
+from ..camera import Camera, Framing
 from ..geometry import FloatArray, facing_direction, unit
 from ..images import Image
 from ..normalize import Face, normalizing_rotation
@@ -29,6 +31,8 @@ BOX_SIDE_MM = 160.0
 """The longer side of the finder's own boxes."""
 PROFILE_SHIFT_MM, UPWARD_SHIFT_MM = 25.0, 6.0
 """From a box's middle to the face centre: towards the nose in a full profile, and upwards."""
+CROP_PADDING_MM, CROP_BOX_BELOW_MM = 50.0, 5.0
+"""A normalized crop cuts off the forehead and the chin, which the finder expects to see."""
 
 
 def find_faces(finder: FaceFinder, image: Image) -> list[Landmarks]:
@@ -135,6 +139,19 @@ def face_in_box(
     landmarks = landmarks or _landmarks_in_box(finder, image, box_px)
     face = locate(landmarks, camera) if landmarks else None
     return face or _from_box_alone(box_px, camera, head_rotation)
+
+
+def face_in_crop(finder: FaceFinder, crop: Image, framing: Framing) -> Face | None:
+    """The face in a normalized crop, in the frame of the camera that took that crop."""
+    pad_px = round(CROP_PADDING_MM * framing.px_per_mm)
+    padded = cv2.copyMakeBorder(crop, pad_px, pad_px, pad_px, pad_px, cv2.BORDER_REPLICATE)
+    center_px = framing.to_px(np.array([0, CROP_BOX_BELOW_MM])) + pad_px
+    found = finder.landmarks(padded, Square(center_px, MARGIN * BOX_SIDE_MM * framing.px_per_mm))
+    if found is None:
+        return None
+    rigid_px = found.rigid_points_px - [pad_px, pad_px, 0]
+    unpadded = replace(found, points_px=found.points_px - pad_px, rigid_points_px=rigid_px)
+    return locate(unpadded, framing.camera)
 
 
 def _landmarks_in_box(finder: FaceFinder, image: Image, box_px: FloatArray) -> Landmarks | None:

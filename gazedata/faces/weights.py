@@ -1,4 +1,4 @@
-"""Google's BlazeFace and FaceMesh files (Apache-2.0), taken from MediaPipe's wheel on first use."""
+"""Google's face, mesh and iris networks (Apache-2.0), taken from MediaPipe's wheel on first use."""
 
 import hashlib
 import importlib.util
@@ -10,6 +10,7 @@ import sys
 import sysconfig
 import tempfile
 import zipfile
+from collections.abc import Collection
 from pathlib import Path
 
 from ..common.errors import GazekitError
@@ -17,12 +18,14 @@ from ..common.files import cache_folder, write_atomically
 from ..progress import note
 
 DETECTOR, MESH = "face_detection_short_range.tflite", "face_landmark.tflite"
+IRIS = "iris_landmark.tflite"
 SHA256 = {
     DETECTOR: "bbff11cebd1eb27a1e004cae0b0e63ec8c551cbf34a4451148b4908b8db3eca8",
     MESH: "1055cb9d4a9ca8b8c688902a3a5194311138ba256bcc94e336d8373a5f30c814",
+    IRIS: "d1744d2a09c25f501d39eba4faff47e53ecca8852c5ce19bce8eeac39357521f",
 }
 FOLDER_VARIABLE = "GAZEKIT_FACE_FINDER"
-MAX_FILE_BYTES = 2 * 1024**2
+MAX_FILE_BYTES = 4 * 1024**2
 FETCH_TIMEOUT_S = 600
 # Later wheels lack the files. Nothing is installed, so one fixed build serves every platform.
 _WHEEL = "mediapipe==0.10.21 --no-deps --only-binary=:all: --python-version 3.11"
@@ -31,19 +34,19 @@ _UV_UNPACK = f"pip install {_WHEEL} --python-platform x86_64-manylinux_2_28"
 _ADDRESS = re.compile(r"\w+://\S+|host='[^']*'")
 _MANUAL_STEPS = (
     f"To get them by hand, run `pip {_PIP_DOWNLOAD}`, unzip the wheel, and set {FOLDER_VARIABLE} "
-    f"to a folder that holds its {DETECTOR} and {MESH}."
+    f"to a folder that holds its {DETECTOR}, {MESH} and {IRIS}."
 )
 
 
-def finder_files() -> dict[str, bytes]:
-    """Both files by name: from below $GAZEKIT_FACE_FINDER if that is set, else from the cache."""
-    named = os.environ.get(FOLDER_VARIABLE)
+def finder_files(*names: str) -> dict[str, bytes]:
+    """These files or all, by name: from below $GAZEKIT_FACE_FINDER if set, else from the cache."""
+    named, wanted = os.environ.get(FOLDER_VARIABLE), set(names or SHA256)
     folder = Path(named) if named else cache_folder() / "face-finder"
-    files = _verified_files(folder)
-    if not named and files.keys() != SHA256.keys():
+    files = _verified_files(folder, wanted)
+    if not named and files.keys() != wanted:
         _fetch(folder)
-        files = _verified_files(folder)
-    if lacking := sorted(SHA256.keys() - files.keys()):
+        files = _verified_files(folder, wanted)
+    if lacking := sorted(wanted - files.keys()):
         raise GazekitError(
             f"The face finder's files are missing or altered in {folder}: {', '.join(lacking)}. "
             + _MANUAL_STEPS
@@ -51,11 +54,11 @@ def finder_files() -> dict[str, bytes]:
     return files
 
 
-def _verified_files(folder: Path) -> dict[str, bytes]:
+def _verified_files(folder: Path, names: Collection[str]) -> dict[str, bytes]:
     return {
         path.name: content
         for path in folder.rglob("*.tflite")
-        if path.name in SHA256 and path.is_file() and path.stat().st_size <= MAX_FILE_BYTES
+        if path.name in names and path.is_file() and path.stat().st_size <= MAX_FILE_BYTES
         if hashlib.sha256(content := path.read_bytes()).hexdigest() == SHA256[path.name]
     }
 
@@ -70,7 +73,7 @@ def _fetch(folder: Path) -> None:
             raise GazekitError(
                 f"Cannot fetch the face finder's files: {str(error).rstrip('.')}. {_MANUAL_STEPS}"
             ) from None
-        for name, content in _verified_files(Path(scratch)).items():
+        for name, content in _verified_files(Path(scratch), SHA256).items():
             write_atomically(folder / name, content)
 
 

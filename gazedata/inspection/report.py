@@ -13,6 +13,8 @@ from ..geometry import FloatArray
 from ..pages import Block, Chart, Facts, Gallery, Note, Page, Paragraph, Portrait, Section
 from ..shards.index import Shards
 from ..shards.sample import Sample
+from .label_check import CheckedLabels
+from .label_report import label_blocks
 from .summary import DIRECTIONS, Angles, Inspection, evenly_spaced
 from .tables import angle_name, count_tables, describe_subsample, facts, range_table
 
@@ -28,13 +30,16 @@ _CELLS_DEG = (1, 1.5, 2.5, 3, 5, 7.5, 15)
 _SHADES = LinearSegmentedColormap.from_list("samples", ["#c3daf2", "#3f83c9", "#0a1f4d"])
 
 
-def inspection_page(found: Inspection, shards: Shards, angles: Angles) -> Page:
+def inspection_page(
+    found: Inspection, shards: Shards, angles: Angles, checked: CheckedLabels
+) -> Page:
     return Page(
         f"Shards of {found.dataset}",
         "What these shards hold, with the labels drawn on the faces. Before training, check that "
         "arrows follow the eyes and that axes follow the head.",
         [
             Section("", list(_overview(found))),
+            Section("Label check", list(label_blocks(checked, shards))),
             Section("Contact sheet", [_contact_sheet(shards, angles)]),
             Section("Distributions", list(_distributions(found, angles))),
             Section("Extremes", list(_extremes(found, shards, angles))),

@@ -6,14 +6,16 @@ from typing import Self, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from ..geometry import FloatArray, facing_direction, gaze_to_angles
+from ..geometry import FloatArray, angles_deg, head_angles_deg
 from ..progress import progress
 from ..shards.index import Shards
 from ..shards.manifest import OPTIONAL_LABELS, Dataset, Group, ShardSettings, count_samples
 from ..sources.base import SplitName
+from .label_check import LabelCheck
 
 DIRECTIONS = {"gaze": "gaze", "head": "facing"}
 """The keys' prefixes, and the names that are shown. Elsewhere, head angles are Euler angles."""
+ANGLES = ("gaze_pitch", "gaze_yaw", "head_pitch", "head_yaw", "head_roll")
 MAX_MEASURED = 200_000
 PROGRESS_STEP = 1_000
 
@@ -47,25 +49,10 @@ def measure_angles(shards: Shards) -> Angles:
                 heads[row] = labels.head_rotation
             if (row + 1) % PROGRESS_STEP == 0:
                 meter.advance(PROGRESS_STEP)
-    degrees = _label_angles_deg(gazes, heads)
+    degrees = dict(
+        zip(ANGLES, np.hstack([angles_deg(gazes), head_angles_deg(heads)]).T, strict=True)
+    )
     return Angles(indices, {name: a for name, a in degrees.items() if not np.isnan(a).all()})
-
-
-def _label_angles_deg(gazes: FloatArray, heads: FloatArray) -> dict[str, FloatArray]:
-    """The angles (...) of gazes (..., 3) and of head rotations (..., 3, 3).
-
-    A head's pitch and yaw are those of its facing direction, and its roll is the rotation about
-    that direction. 300W-LP's Euler angles would give an upright profile any pitch and roll.
-    """
-    gaze, facing = gaze_to_angles(gazes), gaze_to_angles(facing_direction(heads))
-    radians = {
-        "gaze_pitch": gaze.pitch_rad,
-        "gaze_yaw": gaze.yaw_rad,
-        "head_pitch": facing.pitch_rad,
-        "head_yaw": facing.yaw_rad,
-        "head_roll": np.arctan2(heads[..., 1, 0], heads[..., 1, 1]),
-    }
-    return {name: np.degrees(angle_rad) for name, angle_rad in radians.items()}
 
 
 @dataclass(frozen=True)
@@ -117,9 +104,10 @@ class Inspection:
     ranges: dict[str, Range]
     by_split: tuple[SplitCount, ...]
     by_subject: tuple[Group, ...]
+    label_check: LabelCheck
 
 
-def summarize(shards: Shards, angles: Angles) -> Inspection:
+def summarize(shards: Shards, angles: Angles, label_check: LabelCheck) -> Inspection:
     manifest, counts = shards.manifest, count_samples(shards.groups)
     groups = tuple(Group(*key, counts[key]) for key in sorted(counts, key=lambda key: key[0]))
     can_level = shards.with_label("head_rotation") | shards.with_label("eye_centers_px")
@@ -142,6 +130,7 @@ def summarize(shards: Shards, angles: Angles) -> Inspection:
         ranges={name: Range.of(values) for name, values in angles.degrees.items()},
         by_split=_split_counts(groups),
         by_subject=groups,
+        label_check=label_check,
     )
 
 

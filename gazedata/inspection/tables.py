@@ -4,6 +4,7 @@ from dataclasses import astuple
 
 from ..common.errors import counted
 from ..pages import Table
+from .label_check import LABELS, LabelCheck
 from .summary import DIRECTIONS, Inspection
 
 _LABEL_NAMES = {"gaze": "gaze", "head_rotation": "head pose", "eye_centers_px": "eye centres"}
@@ -95,3 +96,24 @@ def _framing(found: Inspection) -> str:
 
 def _round_deg(angle_deg: float) -> float:
     return round(angle_deg, 2) + 0.0  # Never -0.00.
+
+
+def evidence_table(check: LabelCheck, most_rows: int) -> Table:
+    """The contradictions come first."""
+    rows = [
+        [
+            each.subject,
+            LABELS[each.label],
+            f.samples,
+            f.pitch_correlation,
+            f.yaw_correlation,
+            f.verdict,
+        ]
+        for each in sorted(check.evidence, key=lambda each: (not each.finding.cause, each.label))
+        for f in [each.finding]
+    ]
+    caption = "The correlation of the labels with what the images show"
+    caption += f", in {most_rows} of {len(rows):,} rows." if len(rows) > most_rows else "."
+    return Table(
+        ["Subject", "Label", "Samples", "Pitch", "Yaw", "Verdict"], rows[:most_rows], caption
+    )

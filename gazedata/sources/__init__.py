@@ -52,7 +52,12 @@ def open_source(
 
     For "custom" it is the table, and `rig` holds the other arguments of `Custom`.
     """
-    kind = SOURCES[dataset]
+    kind, needed = (
+        SOURCES[dataset],
+        ("title", "family", "licence", "framings", "root_mark", "layout"),
+    )
+    if not isinstance(kind, type) or not all(hasattr(kind, name) for name in needed):
+        raise UsageError(f"Register {dataset} as a Source class with {', '.join(needed)}.")
     if evaluation_lists is not None and kind is not MPIIFaceGaze:
         raise UsageError("Evaluation lists belong to mpiifacegaze alone.")
     if kind is Custom:

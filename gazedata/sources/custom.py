@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -12,9 +11,9 @@ import numpy as np
 
 from ..camera import Camera, Framing
 from ..common.errors import GazekitError, UsageError, shortlist
-from ..faces import FaceFinder, open_finder
+from ..faces.finders import default_finder
 from ..faces.search import NoMainFace, face_in_box, main_face
-from ..faces.weights import finder_files
+from ..faces.weights import DETECTOR, MESH, finder_files
 from ..images import Image, Photo, decode_photo
 from ..normalize import Face
 from ..progress import note
@@ -57,7 +56,7 @@ class Custom(Source):
         )
         self._rigs = default.for_rows(rows, table.parent)
         if not self.already_cut:
-            finder_files()  # Fetched here, and not by every worker at once.
+            finder_files(DETECTOR, MESH)  # Fetched here, and not by every worker at once.
 
     def __getstate__(self) -> dict[str, object]:
         """The source is sent with every shard, whose entries hold all that `load` needs."""
@@ -104,10 +103,10 @@ def _find_face(row: LabelRow, image: Image, camera: Camera) -> Face:
     """The row's face, with its head-pose label in place of the landmarks' estimate."""
     head_rotation = row.head_rotation
     if row.box_px:
-        face = face_in_box(_finder(), image, camera, np.array(row.box_px), head_rotation)
+        face = face_in_box(default_finder(), image, camera, np.array(row.box_px), head_rotation)
     else:
         try:
-            face = main_face(_finder(), image, camera)
+            face = main_face(default_finder(), image, camera)
         except NoMainFace as reason:
             raise Filtered(str(reason)) from None
     return face if head_rotation is None else replace(face, head_rotation=head_rotation)
@@ -126,15 +125,6 @@ class _UnrestrictedFolder(Folder):
 
     def _read(self, name: str) -> bytes:
         return (self.path / name).read_bytes()
-
-
-_thread_local = threading.local()
-
-
-def _finder() -> FaceFinder:
-    if not hasattr(_thread_local, "finder"):
-        _thread_local.finder = open_finder()
-    return _thread_local.finder
 
 
 def _check_subjects(rows: list[LabelRow]) -> None:

@@ -16,6 +16,8 @@ from numpy.typing import NDArray
 from gazedata.camera import Framing
 from gazedata.common.errors import GazekitError, UsageError
 from gazedata.common.serialization import differences
+from gazedata.faces.iris import with_eye_landmarks
+from gazedata.faces.weights import finder_files
 from gazedata.geometry import FloatArray
 from gazedata.images import Image
 from gazedata.normalize import Labels, gaze_as
@@ -23,8 +25,7 @@ from gazedata.shards.index import Mask, Shards, open_shards
 from gazedata.shards.manifest import OPTIONAL_LABELS
 from gazedata.shards.people import People
 
-from ..batch import FIELDS, read_fields
-from ..models.eyes import LEFT_EYE_MM
+from ..batch import MEASURED, read_fields, stored_fields
 from ..runs.lineage import has_raw_hashes
 
 Indices = NDArray[np.int64]
@@ -37,6 +38,7 @@ class GazeDataset(torch.utils.data.Dataset):
     def __init__(self, datasets: Sequence[Shards], framing: Framing) -> None:
         self.datasets, self.framing = datasets, framing
         self._starts = [0, *itertools.accumulate(map(len, datasets))]
+        self._eye_landmarks: dict[int, FloatArray | None] = {}
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -45,7 +47,7 @@ class GazeDataset(torch.utils.data.Dataset):
         """A sample as arrays that a plain `DataLoader` stacks. Unknown labels are NaN."""
         index = range(len(self))[index]
         image, labels = self.example(index)
-        fields = read_fields([labels], (), FIELDS) | self.identities(np.array([index]))
+        fields = read_fields([labels], (), stored_fields()) | self.identities(np.array([index]))
         return {"images": image} | {name: values[0] for name, values in fields.items()}
 
     @cached_property
@@ -74,14 +76,23 @@ class GazeDataset(torch.utils.data.Dataset):
         sample, stored = shards[index - self._starts[number]], shards.manifest.settings.framing
         image, labels = sample.image, sample.labels
         if self.average_eyes and labels.eye_centers_px is None:
-            eyes_px = _to_px(np.array(LEFT_EYE_MM) * [[1, 1], [-1, 1]], stored)
-            labels = replace(labels, eye_centers_px=eyes_px)
+            labels = replace(labels, eye_centers_px=stored.average_eyes_px)
         if stored != self.framing:
             image, labels = _reframe(image, labels, stored, self.framing)
         return image, labels
 
+    def measured_example(self, index: int) -> tuple[Image, Labels]:
+        """With the eye landmarks, which take far longer than decoding, and so are kept."""
+        image, labels = self.example(index)
+        if index not in self._eye_landmarks:
+            measured = with_eye_landmarks(image, labels, self.framing)
+            self._eye_landmarks[index] = measured.eye_landmarks
+        return image, replace(labels, eye_landmarks=self._eye_landmarks[index])
+
     def require(self, fields: Iterable[str], indices: Indices) -> None:
         """Refuse, before any work, samples that lack a label which the model reads."""
+        if MEASURED in fields:
+            finder_files()  # Fetched here, and not by every thread at once.
         given = {"eye_centers_px"} if self.average_eyes else set()
         for name in (set(fields) & set(OPTIONAL_LABELS)) - given:
             known = np.concatenate([shards.with_label(name) for shards in self.datasets])
@@ -137,16 +148,11 @@ def open_dataset(
     return torch.utils.data.Subset(dataset, np.flatnonzero(chosen).tolist())
 
 
-def _to_px(from_face_center_mm: FloatArray, framing: Framing) -> FloatArray:
-    from_crop_center_mm = from_face_center_mm - [0, framing.below_center_mm]
-    return from_crop_center_mm * framing.px_per_mm + framing.size_px / 2
-
-
 def _reframe(
     image: Image, labels: Labels, stored: Framing, wanted: Framing
 ) -> tuple[Image, Labels]:
     scale = wanted.px_per_mm / stored.px_per_mm
-    shift_px = _to_px(np.zeros(2), wanted) - scale * _to_px(np.zeros(2), stored)
+    shift_px = wanted.to_px(np.zeros(2)) - scale * stored.to_px(np.zeros(2))
     if scale < 0.5:  # Linear interpolation would alias.
         image = cv2.GaussianBlur(image, (0, 0), 0.3 / scale)
     matrix, size = np.column_stack([scale * np.eye(2), shift_px]), (wanted.size_px,) * 2

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gazedata.common.workers import available_cores
 
-from ..batch import FIELDS, Faces, read_fields
+from ..batch import MEASURED, Faces, read_fields, stored_fields
 from .dataset import GazeDataset, Indices
 
 if TYPE_CHECKING:
@@ -93,8 +93,10 @@ class BatchLoader:
         return None if self._is_kept[indices].all() else pool.submit(self._decode, indices)
 
     def _decode(self, indices: Indices) -> Faces:
-        images, labels = zip(*map(self._dataset.example, indices.tolist()), strict=True)
-        arrays = read_fields(labels, self._fields, FIELDS if self._whole else ())
+        dataset = self._dataset
+        example = dataset.measured_example if MEASURED in self._fields else dataset.example
+        images, labels = zip(*map(example, indices.tolist()), strict=True)
+        arrays = read_fields(labels, self._fields, stored_fields() if self._whole else ())
         arrays |= self._dataset.identities(indices) if self._whole else {}
         arrays |= {"trunk_features": self._features(indices)} if self._features else {}
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}

@@ -16,6 +16,7 @@ from gazedata.shards.index import Shards, fetch_shards, open_shards
 from gazedata.shards.manifest import REBUILD
 from gazedata.sources import source_of
 
+from ..batch import UNCERTAINTY
 from ..config import Precision, RuntimeConfig, updated
 from ..data.dataset import GazeDataset, Indices
 from ..data.feature_cache import FeatureCache
@@ -26,7 +27,8 @@ from ..hardware import choose_hardware, handle_out_of_memory
 from ..models import folded
 from ..models.base import Model
 from ..reports.pages import write_report
-from ..runs.run import Run, RunLocation, open_run
+from ..runs.builtin import open_model_run
+from ..runs.run import Run, RunLocation
 from ..runs.scores import EVALUATIONS_NAME, TEXT_COLUMNS, Evaluation, Predictions, Scores
 from ..tasks import GAZE, TASKS, Task
 from . import metrics
@@ -45,13 +47,14 @@ def evaluate(
     """Score a run on the people in `shards` it has not been trained on.
 
     `split` is by default the official test split, where there is one. The scores, the per-sample
-    predictions and a report are written to a folder below the run's `evaluations`.
+    predictions and a report are written to a folder below the run's `evaluations`. The run
+    "builtin" is first written to `runs/builtin`.
     With `calibration_points`, it also gives the error after fitting to so many of each person's.
     The model runs in float32. Its frozen head trunk runs as in training, through the feature
     cache, unless `precision` is "float32".
     """
-    finished = run if isinstance(run, Run) else open_run(run)
     opened = open_shards(shards)
+    finished = open_model_run(run)
     label = TASKS[finished.settings.task].label
     if calibration_points is not None and (calibration_points < 1 or label != "gaze"):
         raise UsageError("--calibration-points takes a number from 1 up, and a gaze model.")
@@ -100,6 +103,8 @@ def score(
     columns |= {"error_deg": errors_deg} | task.columns("true", labels)
     columns |= task.columns("predicted", predicted)
     columns |= metrics.head_columns(stored) if is_gaze else {}
+    if (uncertainties_deg := outputs.pop(UNCERTAINTY, None)) is not None:
+        columns[UNCERTAINTY] = uncertainties_deg
     columns |= {f"output_{name}": values for name, values in outputs.items()}
     subsets = source_of(shards.manifest.dataset.family).gaze_subsets if is_gaze else ()
     scores = Scores(
@@ -125,6 +130,9 @@ def score(
         screen=screen_score(shards, indices, predicted) if is_gaze else None,
         calibrated=calibrated_score(shards, indices, predicted, labels, points) if points else None,
         gaze_labels=framing.gaze_labels if is_gaze else None,
+        uncertainty=None
+        if uncertainties_deg is None
+        else metrics.uncertainty_score(uncertainties_deg, errors_deg),
     )
     return Evaluation(run, evaluation_folder(run, shards, selection), scores), columns
 

@@ -1,5 +1,6 @@
 """From predictions and labels to per-sample columns and their means."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ from gazedata.normalize import Labels
 from gazedata.sources.base import GazeSubset
 
 from ..batch import read_fields
-from ..runs.scores import Predictions, Score
+from ..runs.scores import Predictions, Score, UncertaintyScore
 from ..tasks import HEAD_POSE
 
 
@@ -47,4 +48,14 @@ def by_subset(
         Score(name, int(mask.sum()), float(errors[mask].mean()), float(baseline[mask].mean()), rule)
         for name, max_yaw_deg, rule in subsets
         if (mask := yaw_deg <= max_yaw_deg).any()
+    )
+
+
+def uncertainty_score(uncertainties_deg: FloatArray, errors_deg: FloatArray) -> UncertaintyScore:
+    ordered_deg, fifth = errors_deg[np.argsort(uncertainties_deg)], math.ceil(len(errors_deg) / 5)
+    return UncertaintyScore(
+        float(np.median(uncertainties_deg)),
+        float(np.mean(errors_deg <= uncertainties_deg)),
+        float(ordered_deg[:fifth].mean()),
+        float(ordered_deg[-fifth:].mean()),
     )

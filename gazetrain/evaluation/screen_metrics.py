@@ -5,12 +5,15 @@ from dataclasses import replace
 import numpy as np
 
 from gazedata.common.errors import GazekitError
+from gazedata.faces.builtin import MIN_PX_PER_MM, read_eyes
+from gazedata.faces.iris import with_eye_landmarks
 from gazedata.geometry import FloatArray, angle_between_deg, mirror_gaze, wrap_rad
 from gazedata.normalize import gaze_in_camera
+from gazedata.progress import progress
 from gazedata.shards.index import Shards
 
 from ..data.dataset import Indices
-from ..inference.calibration import Correction, pitch_and_yaw_rad
+from ..inference.calibration import Correction, calibration_cues, pitch_and_yaw_rad
 from ..runs.scores import CalibratedScore, ScreenScore
 
 DRAWS = 20
@@ -48,10 +51,11 @@ def calibrated_score(
     predicted, labels = (
         np.where(mirrored[:, None], mirror_gaze(g), g) for g in (predicted, labels)
     )
-    trials = []
+    cues, trials = _cues(shards, indices), []
     for subject in np.unique(subjects):
         own = subjects == subject
-        trials += calibration_trials(predicted[own], labels[own], sources[own], points)
+        own_cues = None if cues is None else cues[own]
+        trials += calibration_trials(predicted[own], labels[own], sources[own], points, own_cues)
     if not trials:
         raise GazekitError(
             f"Nobody has more than {points:,} images, so none would be left to score. "
@@ -62,8 +66,28 @@ def calibrated_score(
     return CalibratedScore(points, len(trials) // DRAWS, *means.tolist())
 
 
+def _cues(shards: Shards, indices: Indices) -> FloatArray | None:
+    """None for crops that are too small to show them."""
+    framing, cues = shards.manifest.settings.framing, []
+    if framing.px_per_mm < MIN_PX_PER_MM:
+        return None
+    with progress("Measuring eyes", len(indices), "faces") as meter:
+        for sample in map(shards.__getitem__, indices.tolist()):
+            crop, labels = sample.image, sample.labels
+            if labels.mirrored:
+                crop, labels = np.ascontiguousarray(crop[:, ::-1]), labels.mirror(framing.size_px)
+            labels = with_eye_landmarks(crop, labels, framing)
+            cues.append(calibration_cues(labels, read_eyes(crop, framing, labels.eye_landmarks)))
+            meter.advance(1)
+    return np.array(cues)
+
+
 def calibration_trials(
-    predicted: FloatArray, labels: FloatArray, sources: np.ndarray, points: int
+    predicted: FloatArray,
+    labels: FloatArray,
+    sources: np.ndarray,
+    points: int,
+    cues: FloatArray | None = None,
 ) -> list[list[float]]:
     """For each draw of one person's points: the samples scored, then `CalibratedScore`'s means.
 
@@ -73,9 +97,11 @@ def calibration_trials(
     rng, trials = np.random.default_rng(0), []
     for _ in range(DRAWS if len(firsts) > points else 0):
         chosen = rng.choice(len(firsts), points, replace=False)
-        correct = Correction.fit(predicted[firsts[chosen]], labels[firsts[chosen]])
-        scored = ~np.isin(images, chosen)
-        truths, both = labels[scored], np.stack([predicted[scored], correct(predicted[scored])])
+        rows, scored = firsts[chosen], ~np.isin(images, chosen)
+        correct = Correction.fit(
+            predicted[rows], labels[rows], None if cues is None else cues[rows]
+        )
+        truths, both = labels[scored], np.stack([predicted, correct(predicted, cues)])[:, scored]
         biases_rad = wrap_rad(pitch_and_yaw_rad(both) - pitch_and_yaw_rad(truths)).mean(1)
         errors_deg = angle_between_deg(both, truths).mean(1)
         trials.append([scored.sum(), *errors_deg, *np.degrees(np.hypot(*biases_rad.T))])

@@ -1,4 +1,4 @@
-"""A trained model behind one call, and the form of it that runs an ONNX file without torch."""
+"""A trained model behind one call, and the forms of it that run without torch."""
 
 import json
 import os
@@ -15,9 +15,10 @@ from gazedata.camera import Framing
 from gazedata.common.errors import GazekitError, UsageError, missing_extra
 from gazedata.common.ownership import FileKind
 from gazedata.common.serialization import parse
+from gazedata.faces import builtin
 from gazedata.geometry import FloatArray
 
-from ..batch import check_images, trial_arrays
+from ..batch import MEASURED, UNCERTAINTY, check_images, measured_fields, trial_arrays
 
 BATCH_FACES = 16
 METADATA_KEY, METADATA_VERSION = "gazekit", 1
@@ -61,13 +62,15 @@ class Backend(ABC):
 
     def features(self, images: ArrayLike, **fields: ArrayLike) -> FloatArray:
         """(B, F): what the model's output layer gets for each crop."""
-        raise UsageError("An ONNX file has no features. Load the run's folder instead.")
+        raise UsageError("Only a run's folder gives features. Load that instead.")
 
     def _batches(
         self, images: ArrayLike, fields: dict[str, ArrayLike]
     ) -> Iterator[dict[str, np.ndarray]]:
         arrays = {"images": np.asarray(images)}
         check_images(arrays["images"], self.metadata.framing.size_px)
+        lacking = set(self.inputs) - set(fields)
+        fields |= measured_fields(list(arrays["images"]), self.metadata.framing, lacking)
         for name in self.inputs:
             arrays[name] = np.asarray(fields.get(name, ()), np.float32)
             if arrays[name].shape[:1] != arrays["images"].shape[:1]:
@@ -81,6 +84,36 @@ class Backend(ABC):
 
     @abstractmethod
     def _run(self, arrays: dict[str, np.ndarray]) -> dict[str, FloatArray]: ...
+
+
+class BuiltinBackend(Backend):
+    inputs = (MEASURED,)
+
+    def __init__(self) -> None:
+        self.metadata = ModelMetadata(
+            model=builtin.BUILTIN,
+            task="gaze",
+            preset="normalized",
+            framing=builtin.FRAMING,
+            licences=(builtin.TERMS,),
+            rendered=False,  # That is a warning for models which nobody has tried on real people.
+            unknown_training_data=False,
+            weights_checksum=builtin.builtin_checksum(),
+        )
+
+    def __repr__(self) -> str:
+        return f"BuiltinBackend({self.metadata})"
+
+    @staticmethod
+    def outputs_of(readings: Sequence[builtin.Reading]) -> dict[str, FloatArray]:
+        return {
+            "gaze": np.array([reading.gaze for reading in readings]),
+            UNCERTAINTY: np.array([reading.uncertainty_deg for reading in readings]),
+        }
+
+    def _run(self, arrays: dict[str, np.ndarray]) -> dict[str, FloatArray]:
+        pairs = zip(arrays["images"], arrays[MEASURED], strict=True)
+        return self.outputs_of([builtin.read_eyes(a, builtin.FRAMING, b) for a, b in pairs])
 
 
 class OnnxBackend(Backend):

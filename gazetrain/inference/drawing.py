@@ -29,8 +29,8 @@ AXIS_LENGTHS = (0.4, 0.4, -0.6)  # The nose points along -z.
 Color = tuple[int, int, int]
 
 
-def draw(image: Image, faces: Sequence[Prediction]) -> Image:
-    """A copy with each face's box, and arrows for its gaze or else the axes of its head.
+def draw(image: Image, faces: Sequence[Prediction], task: str) -> Image:
+    """A copy with each face's box, and arrows for its gaze or, for head pose, its axes.
 
     Directions are shown along the line of sight: a look into the camera is a dot, anywhere.
     """
@@ -40,11 +40,11 @@ def draw(image: Image, faces: Sequence[Prediction]) -> Image:
         width_px = max(1, round(side_px / 100))
         cv2.rectangle(canvas, _whole(face.box_px[:2]), _whole(face.box_px[2:]), WHITE, width_px)
         to_px = side_px * normalizing_rotation(face.origin_mm, np.eye(3))[:2]
-        if face.gaze is None:
+        if task == "head-pose":
             axes = (face.head_rotation * AXIS_LENGTHS).T
             for axis, color in zip(axes, AXIS_COLORS, strict=True):
                 _arrow(canvas, face.landmarks_px.mean(0), to_px @ axis, color, width_px)
-        else:
+        elif face.gaze is not None:
             for eye_px in face.landmarks_px[:4].reshape(2, 2, 2).mean(1):
                 _arrow(canvas, eye_px, to_px @ face.gaze, YELLOW, width_px)
     return canvas

@@ -2,10 +2,11 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -18,10 +19,14 @@ from gazedata.progress import note
 
 from ..batch import Faces, trial_arrays
 from ..models.base import Model
-from ..runs.run import Run, open_run
+from ..runs.builtin import open_model_run
+from ..runs.run import Run
 from ..tasks import TASKS
 from .backends import METADATA_KEY, ONNX_FILE, ModelMetadata, OnnxBackend
 from .torch_backend import TorchBackend
+
+if TYPE_CHECKING:
+    import onnx
 
 MAX_DIFFERENCE_DEG = 0.01
 TRACED_BATCH, CHECKED_BATCHES = 2, (1, 3)
@@ -44,10 +49,10 @@ def export(run: Run | str | Path, file: str | Path) -> Exported:
         import onnxscript  # noqa: F401
     except ImportError as error:
         raise missing_extra("onnx", "Exporting", error) from None
-    opened = run if isinstance(run, Run) else open_run(run)
+    opened = open_model_run(run)
     plain = TorchBackend(opened, "cpu", fold=False)
     note(f"Exporting {plain.metadata.model}; this takes up to a minute")
-    content = _to_onnx(TorchBackend(opened, "cpu"))
+    content = _with_metadata(TorchBackend(opened, "cpu"))
     difference_deg = _difference_deg(plain, OnnxBackend(content, path))
     if not difference_deg <= MAX_DIFFERENCE_DEG:
         raise GazekitError(
@@ -71,24 +76,35 @@ class _PositionalModel(torch.nn.Module):
         return tuple(self.model.outputs(faces).values())
 
 
-def _to_onnx(backend: TorchBackend) -> bytes:
-    metadata, batch = backend.metadata, {0: "batch"}
-    arrays = trial_arrays(TRACED_BATCH, metadata.framing.size_px, backend.inputs)
+def _with_metadata(backend: TorchBackend) -> bytes:
+    arrays = trial_arrays(TRACED_BATCH, backend.metadata.framing.size_px, backend.inputs)
+    shapes = [{0: "batch"}] * len(arrays)
+    model = to_onnx(_PositionalModel(backend.model), arrays, backend.output_names, shapes)
+    model.metadata_props.add(key=METADATA_KEY, value=to_json(backend.metadata))
+    return model.SerializeToString()
+
+
+def to_onnx(
+    module: torch.nn.Module,
+    arrays: dict[str, np.ndarray],
+    output_names: Sequence[str],
+    dynamic_shapes: list[dict[int, str]] | None = None,
+) -> "onnx.ModelProto":
+    """Of a module that takes one list of tensors, which are like these named arrays."""
     with _quietly():
         program = torch.onnx.export(
-            _PositionalModel(backend.model).eval(),
+            module.eval(),
             (list(map(torch.from_numpy, arrays.values())),),
             input_names=list(arrays),
-            output_names=backend.output_names,
-            dynamic_shapes=([batch] * len(arrays),),
+            output_names=list(output_names),
+            dynamic_shapes=dynamic_shapes and (dynamic_shapes,),
             verbose=False,
         )
     assert program is not None
     model = program.model_proto
     for part in (model.graph, *model.graph.node, *model.graph.input, *model.graph.value_info):
         del part.metadata_props[:]  # Stack traces, with the paths of the user's machine.
-    model.metadata_props.add(key=METADATA_KEY, value=to_json(metadata))
-    return model.SerializeToString()
+    return model
 
 
 def _difference_deg(plain: TorchBackend, exported: OnnxBackend) -> float:

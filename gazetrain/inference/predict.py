@@ -12,7 +12,7 @@ from gazedata.common.errors import GazekitError, UsageError
 from gazedata.common.files import remove_partial_versions, require_apart
 from gazedata.common.ownership import require_replaceable
 from gazedata.common.signals import deferred_interrupts
-from gazedata.images import read_photo
+from gazedata.images import Image, read_photo
 from gazedata.progress import note, progress
 
 from .drawing import DRAWING, MARK, draw, plan_drawings, video_writer, write_image
@@ -146,7 +146,7 @@ class _Job:
             self.journal.add(result)
         yield self._counted(result)
         if path:
-            write_image(path, draw(image, result.faces))
+            write_image(path, self._drawn(image, result))
             self.tally.written.append(path)
 
     def _video(self, item: InputSource) -> Iterator[FrameResult]:
@@ -166,7 +166,7 @@ class _Job:
                     result = FrameResult(source, number, faces)
                     self.journal.add(result, track.state())
                 if write:
-                    write(draw(image, result.faces))
+                    write(self._drawn(image, result))
                 yield self._counted(result)
         self.tally.written += [path] if path else []
         if not self.signals and number + 1 < MIN_FRACTION_OF_STATED_FRAMES * expected:
@@ -174,6 +174,9 @@ class _Job:
                 f"{item} ends after {number + 1:,} of its {video.stated_frames:,} frames, whose "
                 "results are kept. It may be cut short: copy it again."
             )
+
+    def _drawn(self, image: Image, result: FrameResult) -> Image:
+        return draw(image, result.faces, self.predictor.backend.metadata.task)
 
     def _metered(self, items: Iterable[Item], total: int, unit: str = "frames") -> Iterator[Item]:
         """The items, up to a camera's Ctrl-C, with their progress if their number is known."""

@@ -5,23 +5,26 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from gazedata.camera import Camera, FieldOfView, Intrinsics
 from gazedata.common.errors import GazekitError, UsageError
 from gazedata.common.inputs import read_bytes
-from gazedata.faces import FaceFinder, Landmarks, Tracker, find_faces, locate, open_finder
+from gazedata.faces import FaceFinder, Landmarks, Tracker, builtin, find_faces, locate, open_finder
+from gazedata.faces.builtin import EyeState
+from gazedata.faces.iris import with_eye_landmarks
 from gazedata.geometry import FloatArray, gaze_to_angles
 from gazedata.images import Image, read_photo
 from gazedata.normalize import Face, View, frame_faces, gaze_in_camera
 from gazedata.screen import Screen
 from gazedata.sources.rig import choose_intrinsics, read_screen
 
-from ..batch import read_fields
+from ..batch import UNCERTAINTY, measured_fields, read_fields
 from ..tasks import TASKS
-from .backends import MAX_ONNX_BYTES, Backend, OnnxBackend
-from .calibration import Correction, read_correction
+from .backends import MAX_ONNX_BYTES, Backend, BuiltinBackend, OnnxBackend
+from .calibration import Correction, calibration_cues, read_correction
 
 
 @dataclass(frozen=True)
@@ -39,11 +42,15 @@ class Prediction:
     head_rotation: FloatArray
     """Head to camera: a head-pose model's prediction or, beside a gaze, a fit to the landmarks."""
     gaze: FloatArray | None = None
-    """A unit vector. None from a head-pose model."""
+    """A unit vector. None from a head-pose model, and unless the eyes are open."""
     screen_px: FloatArray | None = None
     """Where the ray meets the screen's plane. None without a screen, or looking away from it."""
     outputs: dict[str, float] = field(default_factory=dict)
     """Any further outputs of the model, by name."""
+    eyes: EyeState = "open"
+    """Or "closed", or "hidden": covered, or outside the image. One open eye is enough."""
+    uncertainty_deg: float | None = None
+    """The true gaze lies within this angle half of the time. None from a model that has none."""
 
     @property
     def pitch_deg(self) -> float | None:
@@ -54,6 +61,16 @@ class Prediction:
     def yaw_deg(self) -> float | None:
         """Of the gaze. Positive is towards the image's left."""
         return None if self.gaze is None else float(np.degrees(gaze_to_angles(self.gaze).yaw_rad))
+
+
+class Examined(NamedTuple):
+    """Each has a row for each face."""
+
+    views: list[View]
+    outputs: dict[str, FloatArray]
+    """The model's own, in the frames of the `views`."""
+    eyes: list[EyeState]
+    cues: FloatArray | None
 
 
 @dataclass(frozen=True)
@@ -81,18 +98,28 @@ class Predictor:
         placed = [(marks, face) for marks in found if (face := locate(marks, camera))]
         if not placed:
             return []
-        views = frame_faces([face for _, face in placed], self.backend.metadata.framing)
-        outputs = self.outputs(image, views)
+        seen = self.examine(image, [face for _, face in placed])
+        outputs = dict(seen.outputs)
         predicted = outputs.pop(TASKS[self.backend.metadata.task].label)
+        uncertainties_deg = outputs.pop(UNCERTAINTY, None)
         if self.correction:
-            predicted = self.correction(predicted)
-        return [
-            replace(
-                self._in_camera(marks, face, views[n], predicted[n]),
+            predicted = self.correction(predicted, seen.cues)
+        predictions = []
+        for n, (marks, face) in enumerate(placed):
+            prediction = replace(
+                self._in_camera(marks, face, seen.views[n], predicted[n]),
                 outputs={name: float(values[n]) for name, values in outputs.items()},
+                eyes=seen.eyes[n],
             )
-            for n, (marks, face) in enumerate(placed)
-        ]
+            if prediction.eyes != "open":
+                prediction = replace(prediction, gaze=None, screen_px=None)
+            elif uncertainties_deg is not None:
+                scale = self.correction.uncertainty_scale if self.correction else 1
+                prediction = replace(
+                    prediction, uncertainty_deg=float(scale * uncertainties_deg[n])
+                )
+            predictions.append(prediction)
+        return predictions
 
     def camera(self, image: Image) -> Camera:
         try:
@@ -102,10 +129,33 @@ class Predictor:
                 f"The image is not from that camera: {error}. Use its own calibration, or none."
             ) from None
 
-    def outputs(self, image: Image, views: Sequence[View]) -> dict[str, FloatArray]:
-        """The model's own, in the normalized camera's frame."""
-        fields = read_fields([view.labels for view in views], self.backend.inputs)
-        outputs = self.backend(np.stack([view.crop(image) for view in views]), **fields)
+    def examine(self, image: Image, faces: Sequence[Face], with_cues: bool = False) -> Examined:
+        """Run the model on these faces, and the builtin one to see whether their eyes are open."""
+        is_builtin = isinstance(self.backend, BuiltinBackend)
+        with_cues = with_cues or bool(self.correction and self.correction.cue_weights)
+        views, readings, cues = frame_faces(faces, builtin.FRAMING), [], []
+        for view in views:
+            crop, labels = view.crop(image), view.labels
+            if is_builtin or with_cues:
+                labels = with_eye_landmarks(crop, labels, builtin.FRAMING)
+            readings.append(builtin.read_eyes(crop, builtin.FRAMING, labels.eye_landmarks))
+            cues += [calibration_cues(labels, readings[-1])] if with_cues else []
+        eyes = [
+            reading.eyes if _shows_an_eye(image, face) else "hidden"
+            for reading, face in zip(readings, faces, strict=True)
+        ]
+        if is_builtin:
+            outputs = BuiltinBackend.outputs_of(readings)
+        else:
+            views = frame_faces(faces, self.backend.metadata.framing)
+            outputs = self._outputs(image, views)
+        return Examined(views, outputs, eyes, np.array(cues) if with_cues else None)
+
+    def _outputs(self, image: Image, views: Sequence[View]) -> dict[str, FloatArray]:
+        crops, labels = [view.crop(image) for view in views], [view.labels for view in views]
+        fields = measured_fields(crops, self.backend.metadata.framing, self.backend.inputs, labels)
+        fields |= read_fields(labels, (name for name in self.backend.inputs if name not in fields))
+        outputs = self.backend(np.stack(crops), **fields)
         if not all(np.isfinite(values).all() for values in outputs.values()):
             raise GazekitError(
                 "The model predicts non-finite values. Train again with a lower --lr."
@@ -142,7 +192,7 @@ def load_predictor(
     landmarker: str = "mesh",
     device: str = "auto",
 ) -> Predictor:
-    """A predictor for a run's folder or an ONNX file from `export`.
+    """A predictor for "builtin", a run's folder, or an ONNX file from `export`.
 
     `camera` is a calibration file; without one, `fov_deg` across the longer side is assumed, by
     default 65. `screen` describes a screen, and `calibration` is a file from `calibrate`.
@@ -156,6 +206,12 @@ def load_predictor(
     return Predictor(backend, open_finder(landmarker), intrinsics, described, correction)
 
 
+def _shows_an_eye(image: Image, face: Face) -> bool:
+    assert face.eye_centers_px is not None
+    is_inside = (face.eye_centers_px >= 0) & (face.eye_centers_px < image.shape[1::-1])
+    return bool(is_inside.all(1).any())
+
+
 def _checked(image: Image) -> Image:
     is_rgb = isinstance(image, np.ndarray) and image.shape[2:] == (3,) and image.dtype == np.uint8
     if not (is_rgb and image.size):
@@ -164,15 +220,18 @@ def _checked(image: Image) -> Image:
 
 
 def load_backend(run_or_onnx: str | os.PathLike[str], device: str = "auto") -> Backend:
-    """A trained model for normalized crops, from a run's folder or an ONNX file."""
+    """A model for normalized crops: "builtin", a run's folder or an ONNX file."""
     model = Path(run_or_onnx)
-    if model.is_dir():
+    is_builtin = builtin.is_builtin(model)
+    if model.is_dir() and not is_builtin:
         from ..runs.run import open_run
         from .torch_backend import TorchBackend
 
         return TorchBackend(open_run(model), device)
-    if not model.is_file():
-        raise GazekitError(f"{model} does not exist. Name a run's folder or an ONNX file.")
+    if not (is_builtin or model.is_file()):
+        raise GazekitError(f"{model} does not exist. Name a run's folder, an ONNX file or builtin.")
     if device.lower() not in ("auto", "cpu"):
-        raise UsageError("An ONNX file runs on the CPU. Leave out --device, or name the run.")
+        raise UsageError(f"{model} runs on the CPU. Leave out --device, or name a run's folder.")
+    if is_builtin:
+        return BuiltinBackend()
     return OnnxBackend(read_bytes(model, MAX_ONNX_BYTES), model)

@@ -27,6 +27,8 @@ CSV_COLUMNS = {
     "head_yaw_deg": ("head_yaw_deg",),
     "head_roll_deg": ("head_roll_deg",),
     "screen_px": ("screen_x_px", "screen_y_px"),
+    "eyes": ("eyes",),
+    "uncertainty_deg": ("uncertainty_deg",),
 }
 CSV_HEADER = ["source", "frame", "face", *(c for names in CSV_COLUMNS.values() for c in names)]
 # A table to which the user has added a column is the user's.
@@ -55,7 +57,7 @@ def _fields(face: Prediction) -> dict[str, object]:
     values |= {"pitch_deg": face.pitch_deg, "yaw_deg": face.yaw_deg}
     values |= {"head_pitch_deg": pitch_deg, "head_yaw_deg": yaw_deg, "head_roll_deg": roll_deg}
     return {
-        name: None if value is None else np.round(value, _decimals(name)).tolist()
+        name: value if isinstance(value, str | None) else np.round(value, _decimals(name)).tolist()
         for name, value in (dict.fromkeys(CSV_COLUMNS) | values).items()
     }
 
@@ -75,7 +77,7 @@ def write_results(path: Path, results: Iterable[FrameResult], outputs: Sequence[
     `outputs` names the model's further outputs.
     """
     if path.suffix.lower() == ".csv":
-        further = [f"output_{name}" for name in outputs]
+        further = [f"output_{name}" for name in outputs if name not in CSV_COLUMNS]
         columns = CSV_COLUMNS | {name: (name,) for name in further}
         rows = (row for result in results for row in _rows(result, columns))
         write_csv(path, CSV_HEADER + further, rows)

@@ -4,14 +4,12 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from gazedata.common.errors import UsageError
 from gazedata.geometry import FloatArray
 
 from ..batch import Faces
 from ..distributed import Ranks
 from ..hardware import choose_hardware
 from ..models import folded
-from ..models.layers import OutputLinear
 from ..runs.run import Run
 from .backends import Backend, ModelMetadata
 
@@ -39,22 +37,17 @@ class TorchBackend(Backend):
     def __repr__(self) -> str:
         return f"TorchBackend({self.metadata}, on {self._hardware})"
 
+    @torch.inference_mode()
     def features(self, images: ArrayLike, **fields: ArrayLike) -> FloatArray:
-        seen: list[torch.Tensor] = []
-        layers = [layer for layer in self.model.modules() if isinstance(layer, torch.nn.Linear)]
-        outputs = [layer for layer in layers if isinstance(layer, OutputLinear)] or layers[-1:]
-        if not outputs:
-            raise UsageError("This model has no linear layer, whose input would be its features.")
-        batches = []
-        with outputs[0].register_forward_pre_hook(lambda layer, inputs: seen.append(inputs[0])):
-            for arrays in self._batches(images, fields):
-                self._run(arrays)
-                batches.append(seen.pop().reshape(len(arrays["images"]), -1).cpu().double().numpy())
-        return np.concatenate(batches)
+        batches = map(self._faces, self._batches(images, fields))
+        features = [self.model.with_features(self.model.outputs, faces)[1] for faces in batches]
+        return torch.cat(features).cpu().double().numpy()
 
     @torch.inference_mode()
     def _run(self, arrays: dict[str, np.ndarray]) -> dict[str, FloatArray]:
-        faces = Faces(
-            **{k: torch.from_numpy(a).to(self._hardware.device) for k, a in arrays.items()}
-        )
-        return {name: t.cpu().double().numpy() for name, t in self.model.outputs(faces).items()}
+        outputs = self.model.outputs(self._faces(arrays))
+        return {name: tensor.cpu().double().numpy() for name, tensor in outputs.items()}
+
+    def _faces(self, arrays: dict[str, np.ndarray]) -> Faces:
+        device = self._hardware.device
+        return Faces(**{name: torch.from_numpy(a).to(device) for name, a in arrays.items()})

@@ -3,19 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal, Self, get_args, get_origin, get_type_hints
+from typing import Any, ClassVar, Literal, Self, TypeVar, get_args, get_origin, get_type_hints
 
 import torch
 from torch import Tensor, nn
 
-from gazedata.camera import STRIDE_PX
+from gazedata.camera import MIN_SIZE_PX, STRIDE_PX, Framing
 from gazedata.common.errors import UsageError, unknown_name
 from gazedata.shards.index import Shards
 
-from ..batch import Faces, check_images
+from ..batch import MEASURED, UNCERTAINTY, Faces, check_images, measured_fields
 from ..config import REAL_FACES, Recipe
+from .layers import OutputLinear
 
 __all__ = ["Faces", "GazeEstimate", "GazeModel", "Model", "ModelConfig", "Pretrained", "Recipe"]
+
+T = TypeVar("T")
+UNCERTAINTY_HEAD = "uncertainty_head"
 
 
 class GazeEstimate:
@@ -62,7 +66,23 @@ class Model(nn.Module, ABC):
     def forward(self, images: Tensor, *eye_centers_px: Tensor | None, **fields: Tensor) -> Tensor:
         """That prediction: gaze vectors (B, 3) or head rotations (B, 3, 3)."""
         check_images(images)
+        if lacking := set(self.inputs) - set(fields):
+            framing = Framing(max(images.shape[1], MIN_SIZE_PX))
+            crops = list(images.cpu().numpy()) if MEASURED in lacking else []
+            measured = measured_fields(crops, framing, lacking)
+            fields |= {name: torch.from_numpy(a).to(images.device) for name, a in measured.items()}
         return next(iter(self.outputs(Faces(images, *eye_centers_px, **fields)).values()))
+
+    def with_features(self, run: Callable[[Faces], T], faces: Faces) -> tuple[T, Tensor]:
+        """The result of `run`, and what the model's output layer got meanwhile: (B, F)."""
+        layers = [layer for layer in self.modules() if isinstance(layer, nn.Linear)]
+        outputs = [layer for layer in layers if isinstance(layer, OutputLinear)] or layers[-1:]
+        if not outputs:
+            raise UsageError("This model has no linear layer, whose input would be its features.")
+        seen: list[Tensor] = []
+        with outputs[0].register_forward_pre_hook(lambda layer, inputs: seen.append(inputs[0])):
+            result = run(faces)
+        return result, seen[-1].reshape(faces.images.shape[0], -1)
 
     def own_loss(self, batch: Faces) -> Tensor:
         """The scalar loss on a training batch, for a model that brings its own."""
@@ -86,12 +106,39 @@ class Model(nn.Module, ABC):
         return [([p for p in self.parameters() if p.requires_grad], 1.0)]
 
 
+class UncertaintyHead(nn.Module):
+    """From features (B, F) to the median error in degrees. It is fitted after training."""
+
+    mean: Tensor
+    scale: Tensor
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        for name, size in {"mean": 1, "scale": 1, "weight": 2}.items():
+            self.register_buffer(name, torch.zeros(size * features))
+        self.register_buffer("bias", torch.zeros(()))
+
+    def terms(self, features: Tensor) -> Tensor:
+        """With their sizes, since an unusual face is a hard one in either direction."""
+        standard = ((features - self.mean) / self.scale).clamp(-4, 4)
+        return torch.cat([standard, standard.abs()], dim=1)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return ((self.terms(features) * self.weight).sum(1) + self.bias).exp()
+
+
 class GazeModel(Model):
     @abstractmethod
     def estimate(self, faces: Faces) -> GazeEstimate: ...
 
     def outputs(self, faces: Faces) -> dict[str, Tensor]:
-        estimate = self.estimate(faces)
+        if head := getattr(self, UNCERTAINTY_HEAD, None):
+            estimate, features = self.with_features(self.estimate, faces)
+            estimate.extras[UNCERTAINTY] = head(features)
+        else:
+            estimate = self.estimate(faces)
         for name, values in estimate.extras.items():
             if values.ndim != 1:
                 raise UsageError(f"The output {name} must hold one number for each face: (B,).")

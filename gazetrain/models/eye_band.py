@@ -15,7 +15,7 @@ from gazedata.common.errors import UsageError, unknown_name
 
 from ..config import REAL_FACES, Recipe
 from .base import Faces, GazeEstimate, GazeModel, Pretrained, check_size
-from .eyes import EyeCropConfig, crop_eyes
+from .eyes import EyeCropConfig, crop_eyes, mirror_right_eyes
 from .layers import OutputLinear, pixel_rows
 from .resnet import ResNet, TrunkName, imagenet
 from .timm_backbone import PREFIX, TimmBackbone, fine_tuning, timm_weights
@@ -101,9 +101,7 @@ class EyeBand(GazeModel):
         """(2B, 3, H, W) in grey, each standardized: colour and light say nothing of gaze."""
         grey = images.to(self.eye_centers.dtype).mean(dim=3)[:, None] / 255
         centers_px = (self.eye_centers * images.shape[1] - 0.5).expand(images.shape[0], 2, 2)
-        eyes = crop_eyes(grey, centers_px, _EYE_SIZE_PX, self.eye_width)
-        left, right = eyes.unflatten(0, (-1, 2)).unbind(dim=1)
-        eyes = torch.stack([left, right.flip(3)], dim=1).flatten(0, 1)
+        eyes = mirror_right_eyes(crop_eyes(grey, centers_px, _EYE_SIZE_PX, self.eye_width))
         deviation, mean = torch.std_mean(eyes, dim=(2, 3), keepdim=True)
         eyes = (eyes - mean) / (deviation + _MIN_CONTRAST)
         return eyes.expand(-1, 3, -1, -1).contiguous(memory_format=torch.channels_last)

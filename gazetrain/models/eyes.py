@@ -8,13 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gazedata.camera import LEFT_EYE_MM
 from gazedata.common.errors import UsageError
 from gazedata.shards.index import Shards
 
 from .base import ModelConfig
-
-LEFT_EYE_MM = (-33.2, -22.9)
-"""From the face centre to the eye on the image's left, in MPIIGaze's generic face."""
 
 
 @dataclass(frozen=True)
@@ -53,3 +51,9 @@ def crop_eyes(x: Tensor, centers_px: Tensor, size_px: tuple[int, int], width: fl
     grid = centers[:, :, None, None] + offsets * (2 * width / size_px[1])
     stacked = F.grid_sample(x, grid.flatten(1, 2), align_corners=False)  # one eye above the other
     return stacked.permute(0, 2, 3, 1).reshape(-1, *size_px, x.shape[1]).permute(0, 3, 1, 2)
+
+
+def mirror_right_eyes(eyes: Tensor) -> Tensor:
+    """Flip every second crop from `crop_eyes`, so that one network can learn from both eyes."""
+    left, right = eyes.unflatten(0, (-1, 2)).unbind(dim=1)
+    return torch.stack([left, right.flip(3)], dim=1).flatten(0, 1)

@@ -121,7 +121,9 @@ def _tables(scores: Scores) -> list[Block]:
     if scores.subsets:
         rows = [[*row(subset), subset.definition] for subset in scores.subsets]
         tables.insert(0, Table(["Subset", *columns, "Definition"], rows))
-    return tables + [Paragraph(f"{s}.") for s in (scores.screen, scores.calibrated) if s]
+    return tables + [
+        Paragraph(f"{s}.") for s in (scores.screen, scores.calibrated, scores.uncertainty) if s
+    ]
 
 
 def _directions(predictions: Predictions, which: str) -> np.ndarray:

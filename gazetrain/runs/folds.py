@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from gazedata.common.errors import GazekitError
 from gazedata.common.files import write_atomically
 from gazedata.common.serialization import dump_json, load_json, require_same
 from gazedata.shards.manifest import Dataset
@@ -49,6 +50,11 @@ class CrossValidation:
         for run in finished:  # Jobs with different settings may have begun at the same moment.
             require_same(
                 run.folder, _common(run.settings).with_epochs_of(planned), _common(planned)
+            )
+        if finished and (most := max(run.settings.epochs for run in finished)) < planned.epochs:
+            raise GazekitError(
+                f"{self.folder} is on its way from {most} epochs to {planned.epochs}. Finish that, "
+                f"or repeat its command with --epochs {most} to have the earlier results again."
             )
         finished = [run for run in finished if run.settings.epochs == planned.epochs]
         return sorted(finished, key=lambda run: (run.settings.seed, run.settings.test_subjects))

@@ -16,7 +16,7 @@ from gazedata.progress import note
 
 from ..config import Recipe
 from ..models import HEAD_POSE_MODEL, find_model
-from ..models.base import Model, ModelConfig
+from ..models.base import UNCERTAINTY_HEAD, Model, ModelConfig, UncertaintyHead
 from ..models.cost import Cost
 from ..models.weights import Weights, load_tensors, save_tensors
 from .lineage import Lineage
@@ -185,12 +185,23 @@ class Run:
     @property
     def checkpoint_path(self) -> Path:
         """Added epochs have their own, which a command for the earlier number must not delete."""
-        is_extension = self.settings.extended_after and not self.record.result
-        suffix = f"-{self.settings.epochs}" if is_extension else ""
+        starts = () if self.record.result else self.settings.extended_after
+        suffix = f"-{starts[-1]}-{self.settings.epochs}" if starts else ""
         return self.folder / CHECKPOINT_NAME.replace(".", f"{suffix}.")
+
+    def discard_checkpoints(self) -> None:
+        """Also those of abandoned extensions, whose starting weights have now been replaced."""
+        for path in self.folder.glob(CHECKPOINT_NAME.replace(".", "-[0-9]*-[0-9]*.")):
+            path.unlink()
 
     def continued(self, settings: Settings, overrides: tuple[str, ...]) -> "Run":
         """This run, if it has these settings. If finished, it may be given more epochs."""
+        pairs = self.settings.code.items()
+        if changed := [name for name, code in pairs if settings.code.get(name, code) != code]:
+            raise GazekitError(
+                f"{self.folder} was made with other settings: the code of {shortlist(changed)} has "
+                "changed. Undo the edit, or name another output folder."
+            )
         if not (self.record.result and settings.epochs > self.settings.epochs > 0):
             same_past = replace(settings, extended_after=self.settings.extended_after)
             require_same(self.folder, self.settings, same_past)
@@ -205,31 +216,38 @@ class Run:
 
     def model_to_extend(self, checkpoint: Path) -> Model:
         """With the finished weights. Once there is a checkpoint, those may have been replaced."""
-        if not checkpoint.exists():
-            return self.load_model()
+        expected = None if checkpoint.exists() else self.result.weights_checksum
+        weights, _ = load_tensors(self.folder / WEIGHTS_NAME, _RESTORE, expected)
         model = self.settings.config.build(self.settings.framing.size_px)
-        model.load_state_dict(load_tensors(self.folder / WEIGHTS_NAME, _RESTORE)[0])
+        model.load_state_dict(trainable(weights))
         return model
 
     def weights(self) -> Weights:
         return load_tensors(self.folder / WEIGHTS_NAME, _RESTORE, self.result.weights_checksum)[0]
 
+    def ask_for_plugins(self, lacking: str) -> None:
+        """Raise, if the run was made with plugins."""
+        if plugins := self.record.origins.get("plugins"):
+            raise GazekitError(
+                f"{self.folder} needs the plugin that defines {lacking}. Pass it before the "
+                f"command: gazekit {plugins} ..."
+            )
+
     def load_model(self) -> Model:
         """The trained model, on the CPU and ready to be called on uint8 RGB faces."""
-        if self.settings.known_config is None and (plugins := self.record.origins.get("plugins")):
-            raise GazekitError(
-                f"{self.folder} needs the plugin that defines {self.settings.model}, with the same "
-                f"options. Pass it before the command: gazekit {plugins} ..."
-            )
+        if self.settings.known_config is None:
+            self.ask_for_plugins(f"{self.settings.model}, with the same options")
         config = self.settings.config
         now = code_checksums([type(config)])
         if changed := [
             name for name in now if self.settings.code.get(name, now[name]) != now[name]
         ]:
             note(f"The code of {shortlist(changed)} has changed since {self.folder} was trained.")
-        model = config.build(self.settings.framing.size_px)
+        model, weights = config.build(self.settings.framing.size_px), self.weights()
+        if (means := weights.get(f"{UNCERTAINTY_HEAD}.mean")) is not None:
+            model.add_module(UNCERTAINTY_HEAD, UncertaintyHead(len(means)))
         try:
-            model.load_state_dict(self.weights())
+            model.load_state_dict(weights)
         except RuntimeError as error:
             reason = " ".join(str(error).split())
             raise GazekitError(f"{self.folder} does not fit its model's code: {reason}") from None
@@ -264,6 +282,11 @@ class Run:
 
 
 RunLocation = str | Path | Run
+
+
+def trainable(weights: Weights) -> Weights:
+    """Without an uncertainty head, which further training would make wrong."""
+    return {k: tensor for k, tensor in weights.items() if not k.startswith(UNCERTAINTY_HEAD)}
 
 
 def new_run(

@@ -74,6 +74,23 @@ class CalibratedScore:
 
 
 @dataclass(frozen=True)
+class UncertaintyScore:
+    median_deg: float
+    within: float
+    """The fraction of the errors that lie within their `uncertainty_deg`. It should be a half."""
+    most_certain_error_deg: float
+    least_certain_error_deg: float
+    """Each is the mean over a fifth of the samples."""
+
+    def __str__(self) -> str:
+        return (
+            f"Uncertainty: {self.within:.0%} of the errors lie within it, where 50% should; the "
+            f"most certain fifth has {self.most_certain_error_deg:.2f} deg, and the least certain "
+            f"{self.least_certain_error_deg:.2f}"
+        )
+
+
+@dataclass(frozen=True)
 class Scores:
     samples: int
     mean_error_deg: float
@@ -101,6 +118,7 @@ class Scores:
     calibrated: CalibratedScore | None = None
     gaze_labels: str | None = None
     """The convention of the scored labels. None in files whose labels follow the model's."""
+    uncertainty: UncertaintyScore | None = None
 
     @property
     def failure(self) -> str | None:

@@ -5,6 +5,8 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from gazedata.progress import note
+
 from ..models.base import Model
 
 TENSORBOARD_NAME = "tensorboard"
@@ -33,13 +35,31 @@ CALLBACKS: list[Callback] = []
 """Those of every run. A plugin can add to it."""
 
 
+def _guarded(callback: Callback) -> Callback:
+    """A tracker that is down must not cost the run."""
+    has_failed = False
+
+    def call(progress: Progress) -> None:
+        nonlocal has_failed
+        try:
+            callback(progress)
+        except Exception as error:
+            if not has_failed:
+                name = getattr(callback, "__name__", type(callback).__name__)
+                note(f"The callback {name} failed, and training goes on: {error!r}")
+            has_failed = True
+
+    return call
+
+
 @contextmanager
 def open_callbacks(
     given: Sequence[Callback], folder: Path, tensorboard: bool, step: int
 ) -> Iterator[list[Callback]]:
     """All callbacks of a run that starts or resumes after `step`."""
+    users = list(map(_guarded, [*CALLBACKS, *given]))
     if not tensorboard:
-        yield [*CALLBACKS, *given]
+        yield users
         return
     from torch.utils.tensorboard import SummaryWriter  # Slow to import.
 
@@ -55,4 +75,4 @@ def open_callbacks(
     # Purging hides the steps that a killed run logged after its last checkpoint.
     writer = SummaryWriter(str(folder / TENSORBOARD_NAME), purge_step=step + 1, flush_secs=5)
     with closing(writer):
-        yield [draw, *CALLBACKS, *given]
+        yield [draw, *users]

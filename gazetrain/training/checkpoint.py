@@ -31,6 +31,8 @@ class TrainState:
     history: list[Epoch] = field(default_factory=list)
     baseline_error_deg: float | None = None
     """Of the mean baseline, on the validation set."""
+    first_epoch: int = 0
+    """Where added epochs began. Patience starts afresh there."""
 
     @property
     def best_epoch(self) -> Epoch:
@@ -40,8 +42,8 @@ class TrainState:
     def is_finished(self, recipe: Recipe) -> bool:
         """After the last epoch, or after `patience` epochs without a better one."""
         epochs = len(self.history)
-        is_stalled = epochs > 0 and 0 < recipe.patience <= epochs - self.best_epoch.epoch
-        return is_stalled or epochs >= recipe.epochs
+        waited = epochs and epochs - max(self.best_epoch.epoch, self.first_epoch)
+        return 0 < recipe.patience <= waited or epochs >= recipe.epochs
 
 
 class Learner:
@@ -130,7 +132,7 @@ class Checkpointer:
 
     def continue_from(self, history: list[Epoch]) -> None:
         """Go on from the end of a finished run, whose weights the learner holds."""
-        self.state = TrainState(history[-1].step, history=history)
+        self.state = TrainState(history[-1].step, history=history, first_epoch=len(history))
         if history[-1].validation_error_deg is not None:
             self._keep_best()
 

@@ -64,7 +64,7 @@ def crossval(
     ranks = join_ranks(patience=timedelta(days=365))  # One rank may have a whole fold more.
     mine, alone = work[ranks.rank :: ranks.world_size], Ranks(local_rank=ranks.local_rank)
 
-    defaults = Defaults(datasets, config, folder, begun_fold(folder))
+    defaults = Defaults(datasets, config, folder, earlier := begun_fold(folder))
     model_init = defaults.model_init(model, head, init)
     splitter = Splitter(datasets, "gaze", model_init.lineage)
     for fold in chosen or all_folds:
@@ -76,6 +76,8 @@ def crossval(
     )
     code = defaults.code(model_init, recipe)
     job = TrainingJob(datasets, model_init, name, recipe, code, config, alone, len(mine))
+    if not earlier:
+        job.check_labels()
     scored, common = datasets[0], job.settings(everyone, 0)
     plan = Plan(scored.manifest.dataset, scored.fingerprint, tuple(subjects), common, groups)
     study = CrossValidation(folder, plan)
@@ -86,7 +88,7 @@ def crossval(
 
     for number, (seed, fold) in enumerate(mine, start=1):
         note(f"Fold {number} of {len(mine)}: {fold}, seed {seed}")
-        split = splitter.split(all_folds[fold], validate=recipe.patience > 0)
+        split = splitter.split(all_folds[fold], validate=recipe.needs_validation)
         run = job.fit(study.fold_folder(seed, fold), split.sampled(recipe.data_fraction), seed)
         evaluation = fold_evaluation(run, plan.shards_checksum)
         evaluation = evaluation or _score(run, datasets[0], config.runtime, alone)

@@ -6,19 +6,22 @@ A run that has begun keeps those that it recorded, whatever the defaults have be
 from collections.abc import Sequence
 from pathlib import Path
 
+from torch import nn
+
 from gazedata.common.errors import GazekitError, UsageError, unknown_name
 from gazedata.common.plugins import code_checksums
+from gazedata.faces.builtin import BUILTIN, is_builtin
 from gazedata.progress import note
 from gazedata.shards.index import Shards
 from gazedata.sources import source_of
 
 from ..batch import FIELDS
 from ..config import Recipe, TrainConfig
-from ..models import LOSSES, all_models
+from ..models import BUILTIN_MODEL, LOSSES, all_models, is_own_model
 from ..runs.run import RECORD_NAME, Run, RunLocation, open_run
 from .model_init import HEAD_COPY_NAME, ModelInit, WeightSource, choose_init
 
-PAPER_MODEL, CUSTOM_DATA_MODEL = "three-branch", "eye-band"
+PAPER_MODEL, CUSTOM_DATA_MODEL = "three-branch", BUILTIN_MODEL
 
 
 class Defaults:
@@ -40,8 +43,16 @@ class Defaults:
         config, earlier, recorded = self._config, self._earlier, None
         known = all_models()  # This also loads the plugins' losses and fields.
         model = model if model is None or model in known else model.lower()
+        if is_builtin(init):
+            if model not in (None, BUILTIN_MODEL):
+                raise UsageError(f"--init {BUILTIN} is an {BUILTIN_MODEL}. Leave out --model.")
+            model, init = BUILTIN_MODEL, None
         if earlier and model in (None, earlier.settings.model):
-            model, recorded = earlier.settings.model, earlier.settings.config
+            model = earlier.settings.model
+            if model not in known and not is_own_model(model):
+                earlier.ask_for_plugins(model)
+            # A plugin's options are the user's own settings, and no default.
+            recorded = earlier.settings.config if is_own_model(model) else None
             if head is None or str(head) == earlier.record.origins.get("head"):
                 head = self._recorded_head(earlier) or head
         elif model is None and init in (None, "none", "imagenet"):
@@ -54,8 +65,8 @@ class Defaults:
             elif not self._is_benchmark:
                 model = CUSTOM_DATA_MODEL
                 note(
-                    f"Using {model} and its strong recipe, which measure best on custom data. It "
-                    f"needs no head branch. For the paper's model, pass --model {PAPER_MODEL}."
+                    f"Using {model}, from the {BUILTIN} weights, which measures best on custom "
+                    f"data. For the paper's model, pass --model {PAPER_MODEL}."
                 )
         return choose_init(model, head, init, config.model, self._datasets, recorded)
 
@@ -70,8 +81,10 @@ class Defaults:
         """With its name, and with the user's changes."""
         config, earlier = self._config, self._earlier and self._earlier.settings
         if earlier and earlier.recipe and config.recipe_name in (None, earlier.recipe_name):
+            if self._earlier and earlier.recipe.loss not in ("auto", "own", *LOSSES):
+                self._earlier.ask_for_plugins(f"the loss {earlier.recipe.loss}")
             return earlier.recipe_name, _checked(config.adjust(earlier.recipe), init)
-        recipes = init.config.recipes(self._dataset.family)
+        recipes = {k.lower(): v for k, v in init.config.recipes(self._dataset.family).items()}
         name = config.recipe_name or next(iter(recipes))
         if name not in recipes:
             raise unknown_name("recipe", name, recipes)
@@ -106,6 +119,13 @@ class Defaults:
 def _checked(recipe: Recipe, init: ModelInit) -> Recipe:
     if recipe.loss not in ("own", "auto") and init.config.task != "gaze":
         raise UsageError("A head-pose model brings its own loss. Take loss out of the config.")
+    if recipe.uncertainty and init.config.task != "gaze":
+        raise UsageError("Only a gaze model can learn its uncertainty. Take that setting out.")
     if recipe.loss not in ("auto", "own", *LOSSES):
         raise unknown_name("loss", recipe.loss, ("auto", "own", *LOSSES))
+    if isinstance(loss := LOSSES.get(recipe.loss), nn.Module) and list(loss.parameters()):
+        raise UsageError(
+            f"The loss {recipe.loss} has parameters, which would never learn. Put them into the "
+            "model, and the loss into its own_loss."
+        )
     return recipe

@@ -55,8 +55,9 @@ def demo(folder: str | Path = "gazekit-demo") -> Evaluation:
         options = {"shards": shards["training"], "out": root / "runs" / "gaze"}
         options |= {"model": "three-branch-small", "head": head.folder, "recipe": "strong"}
         options |= {"epochs": GAZE_EPOCHS, "batch_size": GAZE_BATCH_SIZE}
-        announce("train", **options)
-        gaze = train(**options)
+        # The label check would download the face finder.
+        announce("train", "--trust-labels", **options)
+        gaze = train(**options, trust_labels=True)
 
         announce("evaluate", gaze.folder, shards=shards["unseen"])
         evaluation = evaluate(gaze, shards["unseen"])

@@ -14,9 +14,11 @@ from gazedata.common import plugins
 from gazedata.common.errors import GazekitError, UsageError, shortlist
 from gazedata.common.files import lock_output_dir
 from gazedata.common.serialization import digest
+from gazedata.inspection.label_check import require_plausible_labels
 from gazedata.progress import note
 from gazedata.shards.index import Shards, fetch_shards
 
+from ..batch import trial_arrays
 from ..config import Recipe, TrainConfig
 from ..data.dataset import GazeDataset, Indices
 from ..data.feature_cache import FeatureCache
@@ -27,7 +29,7 @@ from ..hardware import choose_hardware, handle_out_of_memory
 from ..models.base import Model
 from ..models.cost import known_cost
 from ..runs.run import RECORD_NAME, Run, Settings, begun_run, new_run, open_run
-from ..tasks import TASKS
+from ..tasks import GAZE, TASKS
 from .model_init import ModelInit
 from .trainer import Trainer
 
@@ -56,6 +58,11 @@ class TrainingJob:
         self.dataset = GazeDataset(datasets, datasets[0].manifest.settings.framing)
         self._loader: BatchLoader | None = None
 
+    def check_labels(self) -> None:
+        if self.task is GAZE and not self.config.runtime.trust_labels:
+            for shards in self.dataset.datasets:
+                require_plausible_labels(shards)
+
     def fit(self, folder: Path, split: Split, seed: int, keep_head: bool = False) -> Run:
         """Train a run into `folder`, resume or extend it there, or return it if it is finished.
 
@@ -63,8 +70,9 @@ class TrainingJob:
         """
         settings, ranks = self.settings(split, seed), self.ranks
         training, validation = map(self.dataset.indices, (split.training, split.validation))
-        if self.recipe.patience and not len(validation):
-            raise UsageError(f"patience needs a validation set, and this run is {split.protocol}.")
+        if self.recipe.needs_validation and not len(validation):
+            name = "patience" if self.recipe.patience else "uncertainty"
+            raise UsageError(f"{name} needs a validation set, and this run is {split.protocol}.")
         with (
             lock_output_dir(folder, RECORD_NAME) if ranks.is_main else nullcontext(),
             handle_out_of_memory("Lower --batch-size, or raise accumulation_steps with --set."),
@@ -94,6 +102,8 @@ class TrainingJob:
                     run, model, loader, training, validation, self.config, self.hardware, ranks
                 )
                 trainer.fit(compile=self._should_compile(len(training)))
+                if ranks.is_main:
+                    run.discard_checkpoints()
             if ranks.is_main:
                 run.checkpoint_path.unlink(missing_ok=True)
                 self.init.discard_head_copy(folder)
@@ -168,6 +178,9 @@ class TrainingJob:
                 features = FeatureCache(
                     model.frozen_trunk, self.dataset, self.hardware, augmentation.mirror
                 )
+            if "head_dropout" in self.config.augmentation and not features:
+                note("head_dropout has no effect here, as no head features are cached.")
+            trial_arrays(1, self.dataset.framing.size_px, model.inputs)  # Checks their names.
             self._loader = BatchLoader(
                 self.dataset,
                 self.hardware.device,

@@ -19,7 +19,7 @@ from ..models.base import Model, ModelConfig, Pretrained
 from ..models.resnet import imagenet
 from ..models.weights import strip_prefix
 from ..runs.lineage import Lineage
-from ..runs.run import RECORD_NAME, WEIGHTS_NAME, Run, RunLocation, open_run
+from ..runs.run import RECORD_NAME, WEIGHTS_NAME, Run, RunLocation, open_run, trainable
 
 DEFAULT_HEAD_RUN = Path("runs/head")
 HEAD_COPY_NAME = "head-branch"
@@ -45,7 +45,7 @@ class WeightSource:
         """Of its weights, only those below `prefix`."""
 
         def load(module: nn.Module) -> None:
-            weights = strip_prefix(prefix, run.weights())
+            weights = strip_prefix(prefix, trainable(run.weights()))
             ours, theirs = (
                 {k: t.shape for k, t in w.items()} for w in (module.state_dict(), weights)
             )

@@ -68,7 +68,7 @@ def train(
 ) -> Run:
     """Train a gaze model into the folder `out`. Called again, it resumes.
 
-    `model` is by default "eye-band" for custom data, and otherwise "three-branch". `head` is a
+    `model` is by default "eye-net" for custom data, and otherwise "three-branch". `head` is a
     head-pose run, "imagenet" or "none"; by default `runs/head` if that is finished.
     With `test_subject` (one name or several) or `all_subjects`, there is no validation and the last
     epoch is kept. Otherwise the best epoch is, on the official val split or a tenth of the
@@ -99,16 +99,18 @@ def _fit(
     if sum(map(bool, (val_subjects, val_shards, all_subjects))) > 1:
         raise UsageError("Give only one of --val-subject, --val-shards and --all-subjects.")
     datasets, validation_sets = open_all(shards), open_all(val_shards) if val_shards else []
-    defaults = Defaults(datasets, config, folder, begun_run(folder))
+    defaults = Defaults(datasets, config, folder, earlier := begun_run(folder))
     model_init = defaults.model_init(model, head, init)
     label = TASKS[model_init.config.task].label
     splitter = Splitter(datasets, label, model_init.lineage, validation_sets)
     name, recipe = defaults.recipe(model_init)
-    validate = not all_subjects and (not test_subjects or recipe.patience > 0)
+    validate = not all_subjects and (not test_subjects or recipe.needs_validation)
     split = splitter.split(test_subjects, validate, val_subjects).sampled(recipe.data_fraction)
     recipe = defaults.with_enough_steps(model_init, name, recipe, split.training_samples)
     code = defaults.code(model_init, recipe)
     job = TrainingJob(split.datasets, model_init, name, recipe, code, config, join_ranks())
+    if not earlier:
+        job.check_labels()
     return job.fit(folder, split, config.seed, keep_head=True)
 
 

@@ -25,12 +25,13 @@ from ..data.loader import BatchLoader, epoch_batches
 from ..distributed import Ranks
 from ..evaluation.evaluate import predict_samples
 from ..hardware import Hardware
-from ..models.base import Model
+from ..models.base import UNCERTAINTY_HEAD, GazeModel, Model
 from ..runs.run import Epoch, Run
 from ..tasks import TASKS
 from .callbacks import Callback, Progress, open_callbacks
 from .checkpoint import Checkpointer, Learner
 from .objective import Objective
+from .uncertainty import fit_uncertainty
 
 READ_LOSS_EVERY_S = 1.0
 """Reading a loss makes the host wait for the device."""
@@ -75,6 +76,10 @@ class Trainer:
         runtime = self.config.runtime
         if self.state.step:
             note(f"Resuming at step {self.state.step:,} of {self.schedule.stop:,}")
+        if self.run.settings.code:  # A mistake in a user's model must show now, not at the end.
+            predict_samples(
+                self.learner.ema_model.eval(), self.task, self.loader, self.training[:2], self.ranks
+            )
         if compile:
             self._compile()
         objective: nn.Module = self.objective
@@ -170,6 +175,9 @@ class Trainer:
         else:  # A model that fails on its own training data need not wait for a test.
             every = math.ceil(len(self.training) / MAX_CHECKED_SAMPLES)
             training_deg, baseline_deg = self._score(self.training[::every])
+        if self.recipe.uncertainty and isinstance(model, GazeModel):
+            head = fit_uncertainty(model, self.loader, self.training, self.validation, self.ranks)
+            model.add_module(UNCERTAINTY_HEAD, head)
         if self.ranks.is_main:
             errors_deg = best.validation_error_deg, training_deg, baseline_deg
             self.run.finish(model.state_dict(), best.epoch, *errors_deg)

@@ -4,13 +4,14 @@ import json
 import shutil
 from dataclasses import replace
 
+import cv2
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
 import gazetrain
 from gazedata import Framing, GazekitError, normalize_dataset, open_shards
-from gazedata.geometry import angle_between_deg, angles_to_gaze, mirror_gaze, unit
+from gazedata.geometry import angle_between_deg, angles_deg, angles_to_gaze, mirror_gaze, unit
 from gazedata.sources.rig import read_intrinsics
 from gazedata.synthetic import plan
 from gazetrain.evaluation.screen_metrics import calibrated_score, calibration_trials, screen_score
@@ -23,8 +24,8 @@ SHOTS = plan("mpiifacegaze", subjects=4, frames=12)
 TRUST_IN_ONE = 4**2 / (4**2 + 3**2)  # A bias of 4 degrees, seen through a scatter of 3.
 
 
-def gazes(angles_deg):
-    pitch_rad, yaw_rad = np.radians(angles_deg).T
+def gazes(pairs_deg):
+    pitch_rad, yaw_rad = np.radians(pairs_deg).T
     return angles_to_gaze(pitch_rad=pitch_rad, yaw_rad=yaw_rad)
 
 
@@ -178,3 +179,43 @@ def test_the_command_writes_a_file_for_that_model_alone(finder, gaze_run, people
         "several subjects"
         in run("calibrate", gaze_run.folder, table, "--out", out, status=1).stderr
     )
+
+
+def test_cues_remove_an_error_that_follows_the_head():
+    rng = np.random.default_rng(0)
+    labels_deg, cues = rng.normal(0, (8, 12), (80, 2)), np.zeros((80, 13))
+    cues[:, 8] = rng.normal(0, 0.25, 80)
+    predicted = gazes(labels_deg + np.degrees(0.3 * cues[:, 8:9]) * (0, 1))
+    cues[:, :4] = np.tile(np.radians(angles_deg(predicted)), 2)
+    labels, errors_deg = gazes(labels_deg), []
+    for known in (cues, None):
+        fitted = Correction.fit(predicted[:16], labels[:16], None if known is None else known[:16])
+        errors_deg.append(angle_between_deg(fitted(predicted, known), labels)[16:].mean())
+    assert errors_deg[0] < 0.3 * errors_deg[1]
+
+
+def test_a_misplaced_screen_and_a_glance_elsewhere_do_not_spoil_the_fit():
+    rng, points = np.random.default_rng(0), np.arange(9).repeat(4)
+    grid_deg = np.array([(p, y) for p in (-25, -10, 5) for y in (-20, 0, 20)], float)
+    predicted_deg = grid_deg[points] + (22, 0) + rng.normal(0, 1.5, (36, 2))
+    predicted_deg[[0, 17]] += (30, -35)
+    fitted = Correction.fit(gazes(predicted_deg), gazes(grid_deg[points]), points=points)
+    assert (
+        angle_between_deg(fitted(gazes(grid_deg + np.array([22, 0]))), gazes(grid_deg)).mean() < 1
+    )
+
+
+@pytest.mark.parametrize("mistake", ["none", "mirrored", "exchanged"])
+def test_builtin_is_calibrated_unless_the_points_contradict_it(mistake, finder, people, tmp_path):
+    raw, rows = people.parent / "raw", []
+    for shot in SHOTS[:12]:
+        row = labels_of(shot, raw, "deg")
+        if mistake == "exchanged":
+            row |= {"pitch_deg": row["yaw_deg"], "yaw_deg": row["pitch_deg"]}
+        elif mistake == "mirrored":
+            image, row["image"] = cv2.imread(str(row["image"])), tmp_path / f"{len(rows)}.png"
+            cv2.imwrite(str(row["image"]), image[:, ::-1])
+        rows.append(row)
+    table, out = write_table(tmp_path / "t.csv", rows), tmp_path / "anna.json"
+    result = run("calibrate", "builtin", table, "--out", out, status=int(mistake != "none"))
+    assert out.exists() if mistake == "none" else mistake in result.stderr

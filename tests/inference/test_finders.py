@@ -164,7 +164,7 @@ def test_altered_files_are_never_kept(index):
     index[0][weights.MESH] += b"!"
     with pytest.raises(GazekitError, match=r"altered in .*: face_landmark\.tflite"):
         open_finder()
-    assert [path.name for path in cache_folder().rglob("*.*")] == [weights.DETECTOR]
+    assert {path.name for path in cache_folder().rglob("*.*")} == {weights.DETECTOR, weights.IRIS}
 
 
 def test_without_pip_the_error_gives_the_manual_way_which_works(index, tmp_path, monkeypatch):
@@ -175,7 +175,7 @@ def test_without_pip_the_error_gives_the_manual_way_which_works(index, tmp_path,
     with pytest.raises(GazekitError, match=r"No module named pip.*pip download.*FACE_FINDER"):
         open_finder()
     monkeypatch.setenv("GAZEKIT_FACE_FINDER", str(tmp_path / "by hand"))
-    assert len(weights.finder_files()) == len(calls) == 2
+    assert len(weights.finder_files()) == 3 and len(calls) == 2
 
 
 def test_fan_names_its_extra(monkeypatch):

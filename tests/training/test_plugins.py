@@ -165,6 +165,7 @@ def test_a_loss_sees_the_whole_batch(people, strangers, tmp_path):
 def test_changed_code_is_a_changed_setting(people, linear, tmp_path):
     loss = example("huber.py", tmp_path)
     command = "--plugin", linear, "--plugin", loss, "train", "--shards", people, *QUICK
+    command = "--plugin", example("tracker.py", tmp_path), *command
     command += "--model", "linear", "--set", "loss=huber", "--out", tmp_path / "run"
     assert run(*command).stdout.startswith("1 ")  # The plugin's callback has printed the epoch.
     record = gazetrain.open_run(tmp_path / "run").record
@@ -177,6 +178,52 @@ def test_changed_code_is_a_changed_setting(people, linear, tmp_path):
     linear.write_text(LINEAR.replace("/ 255", "/ 256"))
     evaluate = "--plugin", linear, "evaluate", tmp_path / "run", "--shards", people
     assert "linear_model" in run(*evaluate).stderr
+
+
+SCALED = """
+import functools
+
+from constants import SCALE
+from gazetrain.models import LOSSES
+
+
+def scaled(estimate, batch, power):
+    return SCALE * (estimate.gaze - batch.gaze).abs().pow(power).mean()
+
+
+LOSSES["scaled"] = functools.partial(scaled, power=2)
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [("constants", "3", "40"), ("scaled", "=2", "=3"), ("scaled", "mean", "sum")],
+)
+def test_an_imported_constant_and_a_partial_count_as_code(name, old, new, people, linear, tmp_path):
+    (tmp_path / "constants.py").write_text("SCALE = 3\n")
+    (tmp_path / "scaled.py").write_text(SCALED)
+    command = "train", "--shards", people, *QUICK, "--model", "linear", "--out", tmp_path / "run"
+    command = (
+        "--plugin",
+        linear,
+        "--plugin",
+        tmp_path / "scaled.py",
+        *command,
+        "--set",
+        "loss=scaled",
+    )
+    run(*command)
+    assert "scaled.py" in run(*command[:2], *command[4:], status=1).stderr
+    edited = tmp_path / f"{name}.py"
+    edited.write_text(edited.read_text().replace(old, new))
+    assert "has changed" in run(*command, status=1).stderr
+
+
+def test_a_wrong_output_shows_before_the_first_step(people, linear, tmp_path):
+    linear.write_text(LINEAR.replace("unbind(1))", "unbind(1), extra=faces.images)"))
+    command = "--plugin", linear, "train", "--shards", people, *QUICK, "--model", "linear"
+    result = run(*command, "--all-subjects", "--out", tmp_path / "run", status=2)
+    assert "one number for each face" in result.stderr and "Epoch" not in result.stderr
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's lo")

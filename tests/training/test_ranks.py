@@ -31,7 +31,7 @@ def test_two_ranks_follow_one_process(people, head_run, tmp_path, monkeypatch):
     command = ["pretrain-head", "--shards", people, "--init", begun.folder, "--recipe", "hopenet"]
     command += ["--epochs", 3, "--batch-size", 7, "--config", tmp_path / "c.toml"]
     run(*command, "--out", tmp_path / "one", "--device", "cpu")
-    assert torchrun(*command, "--out", tmp_path / "two").stdout.count("Wrote") == 1
+    assert torchrun(*command, "--out", tmp_path / "two").stdout.count("holds the weights") == 1
 
     one, two = (gazetrain.open_run(tmp_path / name).metrics() for name in ("one", "two"))
     assert one[-1].loss < 0.97 * one[0].loss

@@ -165,3 +165,36 @@ def test_predictions_and_features_for_a_batch_of_crops(people, tmp_path):
     ]:
         with pytest.raises(UsageError, match=remedy):
             backend(wrong)
+
+
+def test_an_abandoned_extension_is_not_resumed_on_other_weights(people, tmp_path):
+    def stop(progress):
+        if progress.epoch == 4:
+            raise KeyboardInterrupt
+
+    options = {"settings": {"decay": "cosine", "checkpoint_every_s": 0}, "all_subjects": True}
+    for name in ("abandoned", "straight"):
+        train(people, tmp_path / name, epochs=2, **options)
+    with pytest.raises(KeyboardInterrupt):
+        train(people, tmp_path / "abandoned", epochs=8, callbacks=[stop], **options)
+    for epochs in (6, 8):
+        first, second = (
+            train(people, each, epochs=epochs, **options) for each in tmp_path.iterdir()
+        )
+    assert first.result == second.result
+    assert not list(tmp_path.glob("*/checkpoint*"))
+
+
+def test_more_epochs_after_an_early_stop_get_fresh_patience(people, tmp_path, monkeypatch):
+    monkeypatch.setattr(Trainer, "_score", lambda self, indices: (10 + self.state.step, 9))
+    for epochs, trained in ((10, 2), (20, 3)):
+        finished = train(people, tmp_path, {"patience": 1}, epochs=epochs)
+        assert len(finished.metrics()) == trained and "FAILED" in finished.result.failure
+
+
+def test_a_failing_callback_does_not_cost_the_run(people, tmp_path, capsys):
+    def tracker(progress):
+        raise ConnectionError("down")
+
+    assert train(people, tmp_path, callbacks=[tracker]).result.epoch == 2
+    assert capsys.readouterr().err.count("The callback tracker failed") == 1
