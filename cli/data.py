@@ -74,9 +74,9 @@ def normalize(dataset: str, raw: Path, out: Path, **options: Any) -> None:
 
     DATASET is mpiifacegaze, gaze360, 300wlp or aflw2000 or, for faces that are already cropped,
     mpiifacegaze-normalized, eth-xgaze or gazehub. RAW is its folder or its zip file.
-    For your own images, DATASET is custom and RAW a table; --camera, --fov and --screen are
-    for that alone. Run again, the command writes only what is missing or out of date, and
-    removes no sample without --prune.
+    For your own images, DATASET is custom and RAW a table; the options from --camera to
+    --mirrored are for that alone. Run again, the command writes only what is missing or out of
+    date, and removes no sample without --prune.
     """
     from gazedata import normalize_dataset
     from gazedata.common.errors import counted

@@ -44,6 +44,11 @@ predictor_options = together(
 )
 @click.option("--calibration", type=PATH, metavar="FILE.json", help="From `gazekit calibrate`.")
 @click.option("--max-frames", type=click.IntRange(min=1), metavar="N", help="End each video here.")
+@click.option(
+    "--smooth/--no-smooth",
+    default=None,
+    help="Steady a video's gaze.  [default: only in drawings, and a camera's printed results]",
+)
 @predictor_options
 def predict(
     model: Path,
@@ -51,6 +56,7 @@ def predict(
     out: Path | None,
     draw: Path | None,
     max_frames: int | None,
+    smooth: bool | None,
     **options: Any,
 ) -> None:
     """Find faces in photos or video, and where they look.
@@ -59,9 +65,7 @@ def predict(
     camera's index, such as 0; Ctrl-C ends a camera. With --out and no camera, a stopped command
     resumes.
     """
-    # A bad video gets one message from gazekit, and none from these.
-    os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
-    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
+    os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")  # A missing camera gets one message.
     import gazetrain
     from gazedata.common.errors import counted
     from gazedata.progress import note
@@ -69,7 +73,9 @@ def predict(
 
     click.get_current_context().meta[RESUMES] = out and not any(map(is_camera, inputs))
     predictor = _load(model, [out, draw], options)
-    tally = gazetrain.predict(predictor, inputs, out=out, draw=draw, max_frames=max_frames)
+    tally = gazetrain.predict(
+        predictor, inputs, out=out, draw=draw, max_frames=max_frames, smooth=smooth
+    )
     written = [str(path) for path in (out, draw) if path in tally.written]
     if in_folder := len(tally.written) - len(written):
         written.append(f"{counted(in_folder, 'drawing')} to {draw}")
@@ -115,7 +121,7 @@ def calibrate(model: Path, labels: Path, out: Path, **options: Any) -> None:
     kept |= {"--screen": options["screen"], "--calibration": out}
     kept |= {"--landmarker": options["landmarker"]} if options["landmarker"] != "mesh" else {}
     words = (word for option in kept.items() if option[1] for word in option)
-    print_next("predict", model, "PHOTO.jpg", *words)
+    print_next("predict", model, "PHOTO.jpg", *words, *["--mirrored"] * options["mirrored"])
 
 
 @click.command(epilog=example("gazekit export runs/gaze gaze.onnx"))

@@ -88,7 +88,9 @@ def rotation_to_euler(head_rotation: FloatArray) -> EulerAngles:
     roll_rad = np.arctan2(-m[..., 0, 1], m[..., 0, 0])
     first = np.stack([pitch_rad, yaw_rad, roll_rad])
     second = wrap_rad(np.stack([pitch_rad, -yaw_rad, roll_rad]) + np.pi)
-    return EulerAngles(*np.where(np.abs(first).max(0) <= np.abs(second).max(0), first, second))
+    # A face that is upside down has a roll near 180 degrees, and not a pitch and a yaw.
+    is_past_profile = (np.abs(second).max(0) < np.abs(first).max(0)) & (np.abs(yaw_rad) > np.pi / 4)
+    return EulerAngles(*np.where(is_past_profile, second, first))
 
 
 def facing_direction(head_rotation: FloatArray) -> FloatArray:

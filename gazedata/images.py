@@ -21,6 +21,9 @@ Image = NDArray[Any]
 """(height, width, 3) uint8 RGB."""
 
 MAX_IMAGE_PIXELS = 64_000_000
+MAX_JPEG_PHOTO_PIXELS, MAX_SIDE_PX = 210_000_000, 32_000
+"""Phones take 200 megapixels. OpenCV warps no longer side."""
+BIT_DEPTHS = (8, 10, 12, 14, 16)
 MAX_PHOTO_BYTES = 256 * 1024**2
 JPEG_QUALITY = 95
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF")
@@ -81,17 +84,31 @@ class Photo:
     content: bytes
     size_px: tuple[int, int]
     """Width and height, once it is upright."""
+    mirrored: bool = False
+    """Whether it must be flipped to show what the camera saw."""
+
+    def decode(self) -> Image:
+        image = decode_photo(self.content)
+        return mirror_image(image) if self.mirrored else image
 
 
 def decode_photo(content: bytes) -> Image:
     """Rotated as its EXIF tag says, without alpha, in 8 bits."""
     _check_header(content)
     try:
-        image = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR)
+        image = cv2.imdecode(
+            np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH
+        )
     except cv2.error:
         image = None
     if image is None:
         raise ValueError("it is damaged or cut short")
+    if image.dtype == np.uint16:  # Cameras save 10 or 12 bits in 16, with no word of it.
+        brightest = int(image.max())
+        spare_bits = next(bits for bits in BIT_DEPTHS if brightest < 2**bits) - 8
+        image = np.right_shift(image, spare_bits, out=image).astype(np.uint8)
+    elif image.dtype != np.uint8:
+        raise ValueError(f"its pixels are {image.dtype}, and not 8 to 16 bits without a sign")
     return cv2.cvtColor(image, cv2.COLOR_BGR2RGB, dst=image)
 
 
@@ -99,19 +116,46 @@ def _check_header(content: bytes) -> None:
     """OpenCV cannot read a header without taking the memory for the rest, and reads one page."""
     import PIL.Image
 
-    too_large = ValueError(f"it is above the limit of {MAX_IMAGE_PIXELS:,} pixels")
+    is_jpeg = content.startswith(b"\xff\xd8")
+    max_pixels = MAX_JPEG_PHOTO_PIXELS if is_jpeg else MAX_IMAGE_PIXELS
     try:
         with warnings.catch_warnings(action="ignore"):
             header = PIL.Image.open(io.BytesIO(content), formats=FORMATS)
-    except PIL.Image.DecompressionBombError:
-        raise too_large from None
+        # A phone's JPEG (MPO) has further images, but they are its preview, depth or gain map.
+        size_px, has_pages = header.size, not is_jpeg and getattr(header, "is_animated", False)
+    except PIL.Image.DecompressionBombError:  # Pillow's own limit is lower than ours for JPEG.
+        size_px = simplejpeg.decode_jpeg_header(content)[:2] if is_jpeg else (max_pixels, 2)
+        has_pages = False
     except (OSError, ValueError):
         raise ValueError("it is not a JPEG, PNG, WebP, BMP or TIFF image") from None
-    if header.width * header.height > MAX_IMAGE_PIXELS:
-        raise too_large
-    # A phone's JPEG (MPO) has further images, but they are its preview, depth or gain map.
-    if getattr(header, "is_animated", False) and header.format != "MPO":
+    if size_px[0] * size_px[1] > max_pixels or max(size_px) > MAX_SIDE_PX:
+        raise ValueError(
+            f"it is above the limit of {max_pixels:,} pixels, or of {MAX_SIDE_PX:,} on a side"
+        )
+    if has_pages:
         raise ValueError("it has several pages or frames, and each needs a file of its own")
+
+
+def is_photo_file(path: Path) -> bool:
+    """By its content. True for what cannot be read, so that `read_photo` says why."""
+    import PIL.Image
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            if path.is_file():
+                PIL.Image.open(path, formats=FORMATS).close()
+        return True
+    except (OSError, ValueError, PIL.Image.DecompressionBombError) as error:
+        return not isinstance(error, PIL.UnidentifiedImageError)
+
+
+def mirror_image(image: Image) -> Image:
+    return cv2.flip(image, 1)
+
+
+def mirror_box(box_px: NDArray[Any], width_px: int) -> NDArray[Any]:
+    """Left, top, right and bottom, in the mirror image."""
+    return box_px[[2, 1, 0, 3]] * [-1, 1, -1, 1] + [width_px - 1, 0, width_px - 1, 0]
 
 
 def read_photo(path: Path) -> Image:

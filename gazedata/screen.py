@@ -70,6 +70,11 @@ class Screen:
         approach = np.where(start_mm[..., 2:] * along[..., 2:] < 0, along[..., 2:], np.nan)
         return start_mm[..., :2] - start_mm[..., 2:] / approach * along[..., :2]
 
+    def hit_px(self, origin_mm: FloatArray, gaze: FloatArray) -> FloatArray | None:
+        """The same for one ray, in pixels. None if it misses."""
+        point_px = self.hit_mm(origin_mm, gaze) / self.mm_per_px
+        return point_px if np.isfinite(point_px).all() else None
+
     @property
     def _rotation(self) -> FloatArray:
         return rotation_from_vector(np.array(self.rotation_rad, np.float64))

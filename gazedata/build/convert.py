@@ -9,7 +9,7 @@ import numpy as np
 
 from ..camera import Framing
 from ..common.errors import GazekitError
-from ..images import Image, Jpeg, Photo, ReusingDecoder, decode_photo, encode_jpeg
+from ..images import Image, Jpeg, Photo, ReusingDecoder, encode_jpeg
 from ..normalize import Labels, View, normalize_faces
 from ..shards.sample import Sample, content_hash
 from ..sources.base import Crop, Entry, Filtered, Frame, Skip, Source, require_finite
@@ -61,7 +61,7 @@ def _raw_content(item: Frame | Crop) -> memoryview:
 def _pixels(raw: Jpeg | Photo | Image, decode: ReusingDecoder) -> Image:
     if isinstance(raw, Jpeg):
         return decode(raw)
-    return decode_photo(raw.content) if isinstance(raw, Photo) else raw
+    return raw.decode() if isinstance(raw, Photo) else raw
 
 
 def _crop(frame: Frame, view: View, mirrored: bool, decode: ReusingDecoder) -> tuple[bytes, Labels]:

@@ -108,6 +108,7 @@ def normalize_dataset(
     camera: str | Path | None = None,
     fov_deg: float | None = None,
     screen: str | Path | None = None,
+    mirrored: bool = False,
     workers: int | None = None,
     scheduler: str | None = None,
     max_damaged: float = 0.01,
@@ -116,7 +117,8 @@ def normalize_dataset(
     """Normalize the download `raw` into shards in the folder `out`.
 
     The preset defaults to "normalized". Already normalized datasets have only their own preset.
-    For "custom", `raw` is the table, and `camera`, `fov_deg` and `screen` describe its set-up.
+    For "custom", `raw` is the table, and `camera`, `fov_deg`, `screen` and `mirrored` describe its
+    set-up.
     Called again, it writes only the shards that are missing, damaged or out of date. It fails
     if more than the fraction `max_damaged` of the frames cannot be used or, without `prune`, if the
     folder would lose a sample. The folder's earlier shards then stay, and new ones are not lost.
@@ -128,7 +130,8 @@ def normalize_dataset(
     if scheduler is not None and workers is not None:
         raise UsageError("Give either --workers or --scheduler: a cluster has its own workers.")
     lists = Path(evaluation_lists) if evaluation_lists else None
-    source = open_source(name, Path(raw), lists, camera=camera, fov_deg=fov_deg, screen=screen)
+    rig = {"camera": camera, "fov_deg": fov_deg, "screen": screen, "mirrored": mirrored or None}
+    source = open_source(name, Path(raw), lists, **rig)
     preset = preset or next(iter(source.framings))
     if preset not in source.framings:
         raise UsageError(

@@ -48,6 +48,7 @@ class Landmarks:
     """The probability that this is a face, from 0 to 1."""
     search_region: Square
     """Where to look for it in the next frame."""
+    track_id: int | None = None
 
     def covers(self, point_px: FloatArray) -> bool:
         return bool((self.box_px[:2] <= point_px).all() and (point_px <= self.box_px[2:]).all())
@@ -56,6 +57,9 @@ class Landmarks:
 class FaceFinder(Protocol):
     def detect(self, image: Image, window: Square) -> Sequence[Square]:
         """The places within `window` that may hold a face, the likeliest first."""
+
+    def likelihood(self, image: Image, window: Square) -> float:
+        """A score for the likeliest upright face in `window`."""
 
     def landmarks(self, image: Image, place: Square) -> Landmarks | None:
         """The face at that place, if there is one."""

@@ -20,6 +20,8 @@ MARGIN = 1.5
 SIX_POINTS = [33, 133, 362, 263, 61, 291]
 MIN_DETECTOR_LOGIT, MIN_MESH_LOGIT = 0.0, 0.0
 MIN_FACE_PX = 16
+MIN_CONTRAST = 1.0
+"""In grey levels. A window with less is blank."""
 SAME_FACE_OVERLAP = 0.3
 # By name, because their order differs between OpenCV's versions.
 _DETECTOR_OUTPUTS, _MESH_OUTPUTS = ["regressors", "classificators"], ["conv2d_21", "conv2d_31"]
@@ -47,8 +49,9 @@ class MeshFinder:
 
     def detect(self, image: Image, window: Square) -> list[Square]:
         crop = window.crop(image, DETECTOR_PX)
-        self._detector.setInput(cv2.dnn.blobFromImage(crop, 1 / 127.5, mean=(127.5,) * 3))
-        found, logits = (np.squeeze(x) for x in self._detector.forward(_DETECTOR_OUTPUTS))
+        if cv2.meanStdDev(crop)[1].max() < MIN_CONTRAST:
+            return []
+        found, logits = self._run_detector(crop)
         likely = np.flatnonzero(logits > MIN_DETECTOR_LOGIT)
         sizes_px = found[likely, 2:4]
         # The box's centre and the two eyes.
@@ -60,6 +63,13 @@ class MeshFinder:
             side_px = MARGIN * sizes_px[i].max() * window.side_px / DETECTOR_PX
             places.append(Square(center_px, float(side_px), slope_rad(*eyes_px)))
         return places
+
+    def likelihood(self, image: Image, window: Square) -> float:
+        return float(self._run_detector(window.crop(image, DETECTOR_PX))[1].max())
+
+    def _run_detector(self, crop: Image) -> list[np.ndarray]:
+        self._detector.setInput(cv2.dnn.blobFromImage(crop, 1 / 127.5, mean=(127.5,) * 3))
+        return [np.squeeze(x) for x in self._detector.forward(_DETECTOR_OUTPUTS)]
 
     def landmarks(self, image: Image, place: Square) -> Landmarks | None:
         if place.side_px < MARGIN * MIN_FACE_PX:
@@ -75,7 +85,7 @@ class MeshFinder:
             points_px=mesh_px[SIX_POINTS],
             rigid_points_px=np.column_stack([mesh_px, depths_px])[RIGID_POINTS],
             box_px=np.concatenate([mesh_px.min(0), mesh_px.max(0)]),
-            confidence=float(_sigmoid(logit)),
+            confidence=float(_sigmoid(logit.astype(np.float64))),
             search_region=_search_region(mesh_px),
         )
 

@@ -1,4 +1,4 @@
-"""Finding every face in an image, and tracking faces through a video."""
+"""Finding every face in an image."""
 
 import itertools
 import math
@@ -18,12 +18,15 @@ from .pose import locate
 
 MAX_FACES = 100
 MAIN_FACE_SIZE_RATIO = 1.5
-TILE_FRACTIONS = (1 / 2, 1 / 4)
+TILE_FRACTIONS, FINE_TILE_FRACTIONS = (1 / 2, 1 / 4), (1 / 8, 1 / 16)
 """Of the image's longer side. A detector misses faces under a tenth of what it looks at."""
 TILE_STEP = 2 / 3
-MIN_TILE_PX = 256
-SEARCH_INTERVAL_FRAMES = 4
-"""While faces are tracked, one window is searched for new faces once in this many frames."""
+MIN_TILE_PX, MIN_FINE_TILE_PX = 256, 230
+TURNS_RAD = (0, math.pi, math.pi / 2, -math.pi / 2)
+UNUSUAL_CONFIDENCE = 0.995
+"""For fine tiles and turned windows, which are many and seldom hold a face."""
+SURE_CONFIDENCE, SURE_LIKELIHOOD = 1 - 1e-8, 1.9
+"""Both networks often accept a face that is upside down, but never this surely."""
 
 MIN_OVERLAP = 0.25
 """Intersection over union. It is low, as boxes range from the features alone to the whole head."""
@@ -36,8 +39,19 @@ CROP_PADDING_MM, CROP_BOX_BELOW_MM = 50.0, 5.0
 
 
 def find_faces(finder: FaceFinder, image: Image) -> list[Landmarks]:
-    """The faces in an RGB image, the largest first."""
-    faces = _search(finder, image, _windows(image), [])
+    """The faces in an RGB image, the largest first.
+
+    Fine tiles and other orientations take long, so they are searched only where the faces found
+    so far are small or none.
+    """
+    faces: list[Landmarks] = []
+    for turn_rad in TURNS_RAD:
+        for fraction in (1, *TILE_FRACTIONS, *FINE_TILE_FRACTIONS):
+            smallest_px = min((face.search_region.side_px for face in faces), default=0)
+            windows = _tiles(image, fraction, turn_rad, smallest_px)
+            faces = search_windows(finder, image, windows, faces)
+        if any(math.cos(face.search_region.clockwise_rad - turn_rad) > 0.5 for face in faces):
+            break
     return sorted(faces, key=lambda face: -face.search_region.side_px)
 
 
@@ -57,63 +71,59 @@ def main_face(finder: FaceFinder, image: Image, camera: Camera) -> Face:
     return face
 
 
-class Tracker:
-    """Call it with each frame of one video. Faces keep their order for as long as they are seen."""
-
-    def __init__(self, finder: FaceFinder) -> None:
-        self._finder = finder
-        self._faces: list[Landmarks] = []
-        self._frames = self._looks = 0
-
-    def __call__(self, image: Image) -> list[Landmarks]:
-        tracked: list[Landmarks] = []
-        for earlier in self._faces:
-            _add(tracked, self._finder.landmarks(image, earlier.search_region))
-        if not self._frames:
-            self._faces = find_faces(self._finder, image)
-        else:
-            windows = self._windows_to_search(image, len(tracked))
-            self._faces = _search(self._finder, image, windows, tracked)
-        self._frames += 1
-        return list(self._faces)
-
-    def _windows_to_search(self, image: Image, tracked: int) -> list[Square]:
-        """All windows when a face is lost. Otherwise a few per frame, so that no frame is slow."""
-        if tracked < len(self._faces):
-            return _windows(image)
-        if tracked and self._frames % SEARCH_INTERVAL_FRAMES:
-            return []
-        whole, *tiles = _windows(image)
-        cycle = [window for tile in tiles for window in (whole, tile)] or [whole]
-        count = 1 if tracked else min(2, len(cycle))
-        self._looks += count
-        return [cycle[(self._looks + n) % len(cycle)] for n in range(count)]
+def all_windows(image: Image, turn_rad: float = 0, face_px: float = 0) -> list[Square]:
+    """The whole image, then tiles down to those that suit a face of that size."""
+    fractions = (1, *TILE_FRACTIONS, *FINE_TILE_FRACTIONS)
+    return [tile for each in fractions for tile in _tiles(image, each, turn_rad, face_px)]
 
 
-def _windows(image: Image) -> list[Square]:
-    """The whole image, then overlapping tiles for the small faces."""
+def _tiles(image: Image, fraction: float, turn_rad: float, face_px: float) -> list[Square]:
     size_px = np.array(image.shape[1::-1], np.float64)
-    middle_px = (size_px - 1) / 2
-    windows = [Square(middle_px, size_px.max())]
-    for side_px in size_px.max() * np.array(TILE_FRACTIONS):
-        if side_px >= MIN_TILE_PX:
-            steps = [
-                np.linspace(-spare / 2, spare / 2, math.ceil(spare / side_px / TILE_STEP) + 1)
-                for spare in (size_px - side_px).clip(min=0)
-            ]
-            windows += [Square(middle_px + step, side_px) for step in itertools.product(*steps)]
-    return windows
+    middle_px, side_px = (size_px - 1) / 2, fraction * size_px.max()
+    is_fine = fraction in FINE_TILE_FRACTIONS
+    if fraction < 1 and side_px < (max(MIN_FINE_TILE_PX, face_px) if is_fine else MIN_TILE_PX):
+        return []
+    steps = [
+        np.linspace(-spare / 2, spare / 2, math.ceil(spare / side_px / TILE_STEP) + 1)
+        for spare in (size_px - side_px).clip(min=0)
+    ]
+    return [Square(middle_px + step, side_px, turn_rad) for step in itertools.product(*steps)]
 
 
-def _search(
+def search_windows(
     finder: FaceFinder, image: Image, windows: Iterable[Square], known: Sequence[Landmarks]
 ) -> list[Landmarks]:
-    faces = list(known)
-    for place in (place for window in windows for place in finder.detect(image, window)):
-        is_new = len(faces) < MAX_FACES and not any(face.covers(place.center_px) for face in faces)
-        if is_new:
-            _add(faces, _refined_landmarks(finder, image, place))
+    """The `known` faces, and then the others in these windows."""
+    faces, min_tile_px = list(known), min(TILE_FRACTIONS) * max(image.shape[:2])
+    for window in windows:
+        # The middle of a tile is what it alone shows whole.
+        corners_px = window.center_px + np.array([[-0.25], [0.25]]) * window.side_px
+        if any(
+            all(map(face.covers, corners_px)) and face.search_region.side_px > window.side_px
+            for face in faces
+        ):
+            continue
+        for place in finder.detect(image, window):
+            if len(faces) < MAX_FACES and not any(face.covers(place.center_px) for face in faces):
+                found = _upright_landmarks(finder, image, place)
+                is_usual = not window.clockwise_rad and window.side_px >= min_tile_px
+                if found and (is_usual or found.confidence >= UNUSUAL_CONFIDENCE):
+                    add_new(faces, found)
     return faces
+
+
+def _upright_landmarks(finder: FaceFinder, image: Image, place: Square) -> Landmarks | None:
+    found = _refined_landmarks(finder, image, place)
+    if found is None or found.confidence >= SURE_CONFIDENCE:
+        return found
+    window = found.search_region._replace(side_px=1.3 * found.search_region.side_px)
+    flipped = window._replace(clockwise_rad=window.clockwise_rad + math.pi)
+    upright = finder.likelihood(image, window)
+    if upright >= SURE_LIKELIHOOD or upright >= finder.likelihood(image, flipped):
+        return found
+    places = [each for each in finder.detect(image, flipped) if found.covers(each.center_px)]
+    turned = _refined_landmarks(finder, image, places[0]) if places else None
+    return turned if turned and turned.confidence >= UNUSUAL_CONFIDENCE else None
 
 
 def _refined_landmarks(finder: FaceFinder, image: Image, place: Square) -> Landmarks | None:
@@ -122,7 +132,7 @@ def _refined_landmarks(finder: FaceFinder, image: Image, place: Square) -> Landm
     return finder.landmarks(image, rough.search_region) if rough else None
 
 
-def _add(faces: list[Landmarks], new: Landmarks | None) -> None:
+def add_new(faces: list[Landmarks], new: Landmarks | None) -> None:
     if new and not any(face.covers(new.search_region.center_px) for face in faces):
         faces.append(new)
 

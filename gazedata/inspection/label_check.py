@@ -86,7 +86,8 @@ def require_plausible_labels(shards: Shards) -> None:
     if check.verdict == "inconsistent":
         raise GazekitError(
             f"The labels of {shards.folder} contradict its images. {check.reason} See them with "
-            "`gazekit inspect --report`, and fix them. If they are right, pass --trust-labels."
+            "`gazekit inspect --report`, and fix them; for mirror images, normalize with "
+            "--mirrored. If they are right, pass --trust-labels."
         )
 
 

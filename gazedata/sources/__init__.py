@@ -63,7 +63,7 @@ def open_source(
     if kind is Custom:
         return Custom(raw, **rig)
     if any(value is not None for value in rig.values()):
-        raise UsageError("--camera, --fov and --screen belong to custom alone.")
+        raise UsageError("--camera, --fov, --screen and --mirrored belong to custom alone.")
     download = open_download(raw)
     roots = _find_roots(kind, download)
     if len(roots) > 1:

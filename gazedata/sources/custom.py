@@ -7,14 +7,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import cv2
 import numpy as np
 
 from ..camera import Camera, Framing
 from ..common.errors import GazekitError, UsageError, shortlist
+from ..faces import FaceFinder
 from ..faces.finders import default_finder
 from ..faces.search import NoMainFace, face_in_box, main_face
 from ..faces.weights import DETECTOR, MESH, finder_files
-from ..images import Image, Photo, decode_photo
+from ..images import Image, Photo, decode_photo, mirror_box, mirror_image
 from ..normalize import Face
 from ..progress import note
 from ..screen import Screen
@@ -40,10 +42,12 @@ class Custom(Source):
         camera: str | Path | None = None,
         fov_deg: float | None = None,
         screen: str | Path | None = None,
+        mirrored: bool | None = None,
     ) -> None:
         """`camera`, `fov_deg` and `screen` apply to the rows that name none of their own."""
         super().__init__(_UnrestrictedFolder(table.parent.absolute()))
         self._rows = rows = read_label_table(table, needs_camera_gaze=False)
+        self._mirrored = bool(mirrored)
         _check_subjects(rows)
         _note_pan_and_tilt(rows)
         if name := _dataset_name(table, rows):
@@ -71,26 +75,45 @@ class Custom(Source):
         boxes: dict[str, dict[tuple[float, ...], int]] = defaultdict(dict)
         for row in self._rows:
             # Number the boxes of an image, so that correcting a box keeps its key.
-            number = boxes[row.image].setdefault(row.box_px, len(boxes[row.image]))
-            key, split = _key(row.image, number), SPLITS.get(row.split)
-            annotation = tuple(row), rigs[row.camera, row.screen]
-            yield Entry(key, row.image, row.subject, row.subject, row.place, annotation, (), split)
+            number = boxes[row.source].setdefault(row.box_px, len(boxes[row.source]))
+            key, split = _key(row.source, number), SPLITS.get(row.split)
+            annotation = tuple(row), rigs[row.camera, row.screen], self._mirrored
+            needs = () if row.source == row.image else (row.image,)
+            yield Entry(
+                key, row.source, row.subject, row.subject, row.place, annotation, needs, split
+            )
 
     def load(self, entry: Entry) -> Frame | Crop:
-        row, rig = LabelRow._make(entry.annotation[0]), Rig.from_builtins(entry.annotation[1])
-        content = self.download.read(entry.source)
+        fields, rig_fields, mirrored = entry.annotation
+        row, rig = LabelRow._make(fields), Rig.from_builtins(rig_fields)
         try:
-            image = decode_photo(content)
+            if row.source == row.image:
+                image = decode_photo(content := self.download.read(row.image))
+            else:
+                image = self._video_frame(row)
+                content = cv2.imencode(".bmp", image[..., ::-1])[1].tobytes()
         except ValueError as error:
             raise BadFile(UNDECODABLE, entry.source, str(error)) from None
-        photo = Photo(content, (image.shape[1], image.shape[0]))
+        photo = Photo(content, (image.shape[1], image.shape[0]), mirrored)
         if row.normalized:
             return Crop(photo, row.crop_labels())
         try:
             camera = rig.intrinsics.camera(*photo.size_px)
         except ValueError as error:
             raise BadFile("not from that camera", entry.source, str(error)) from None
-        return Frame(photo, row.labelled(_find_face(row, image, camera), rig.screen))
+        try:
+            face = find_row_face(default_finder(), row, image, camera, mirrored)
+        except NoMainFace as reason:
+            raise Filtered(str(reason)) from None
+        return Frame(photo, row.labelled(face, rig.screen))
+
+    def _video_frame(self, row: LabelRow) -> Image:
+        if self.download.stamp(row.image) is None:
+            self.download.read(row.image)  # Raises the error that a missing image gets.
+        try:
+            return row.video_frame(self.download.path)
+        except GazekitError as error:
+            raise ValueError(str(error)) from None
 
 
 def _key(image: str, face_number: int) -> str:
@@ -99,16 +122,20 @@ def _key(image: str, face_number: int) -> str:
     return make_key(f"{name}-{face_number}" if face_number else name)
 
 
-def _find_face(row: LabelRow, image: Image, camera: Camera) -> Face:
-    """The row's face, with its head-pose label in place of the landmarks' estimate."""
-    head_rotation = row.head_rotation
+def find_row_face(
+    finder: FaceFinder, row: LabelRow, image: Image, camera: Camera, mirrored: bool
+) -> Face:
+    """The row's face, with its head-pose label in place of the landmarks' estimate.
+
+    A `mirrored` image is flipped first, and the row's box with it.
+    """
+    head_rotation, box_px = row.head_rotation, np.array(row.box_px)
+    image = mirror_image(image) if mirrored else image
     if row.box_px:
-        face = face_in_box(default_finder(), image, camera, np.array(row.box_px), head_rotation)
+        box_px = mirror_box(box_px, image.shape[1]) if mirrored else box_px
+        face = face_in_box(finder, image, camera, box_px, head_rotation)
     else:
-        try:
-            face = main_face(default_finder(), image, camera)
-        except NoMainFace as reason:
-            raise Filtered(str(reason)) from None
+        face = main_face(finder, image, camera)
     return face if head_rotation is None else replace(face, head_rotation=head_rotation)
 
 

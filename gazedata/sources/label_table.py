@@ -8,15 +8,17 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from ..common.errors import GazekitError, fold_name, shortlist
 from ..common.inputs import read_text
 from ..geometry import FloatArray, angles_to_gaze, axis_rotation, euler_to_rotation
+from ..images import Image
 from ..normalize import Face, Labels
 from ..screen import Screen
+from ..video import frame_picker, is_video_name
 from . import workbook
 
 Names = tuple[str, ...]
@@ -38,6 +40,7 @@ EULER = (("head_pitch_deg", "head_yaw_deg"), ("head_pitch_rad", "head_yaw_rad"))
 TILT_PAN = (("head_tilt_deg", "head_pan_deg"), ("head_tilt_rad", "head_pan_rad"))
 HEAD_ROLLS = (("head_roll_deg",), ("head_roll_rad",))
 BOX_PX = ("box_left_px", "box_top_px", "box_right_px", "box_bottom_px")
+MOMENTS = ("frame", "time_s")
 TEXTS = ("image", "subject", "camera", "screen", "split", "dataset")
 
 _LIMITS = {"pitch_deg": 90, "pitch_rad": 1.571, "deg": 180, "rad": 3.142}
@@ -66,6 +69,23 @@ class LabelRow(NamedTuple):
     box_px: tuple[float, ...] = ()
     normalized: bool = False
     """Whether the image is a normalized face, with labels in the normalized camera's frame."""
+    frame: int | None = None
+    time_s: float | None = None
+    """Where `image` is a video, one of these says which frame is meant."""
+
+    @property
+    def source(self) -> str:
+        """The image or, for a video, its name and the place in it."""
+        if self.frame is not None:
+            return f"{self.image}#frame={self.frame}"
+        return self.image if self.time_s is None else f"{self.image}#t={self.time_s}"
+
+    def video_frame(self, folder: Path) -> Image:
+        """Raises ValueError if the video has no such frame."""
+        picker = frame_picker(folder / self.image)
+        return picker.image(
+            picker.number_at(self.time_s or 0) if self.frame is None else self.frame
+        )
 
     @property
     def needs_screen(self) -> bool:
@@ -178,7 +198,7 @@ def _workbook_lines(path: Path) -> Iterator[Line]:
 
 def _is_header(cells: list[str]) -> bool:
     names = list(filter(None, map(_column_name, cells)))
-    return "image" in names and len(names) > 1
+    return bool({"image", "video"} & set(names)) and len(names) > 1
 
 
 def _no_header(path: Path) -> GazekitError:
@@ -207,6 +227,8 @@ class _Columns:
     @classmethod
     def of(cls, place: str, header: list[str], needs_gaze: bool) -> Self:
         names = list(map(_column_name, header))
+        if "image" not in names:
+            names[names.index("video")] = "image"
         gaze = _choose(place, names, "gaze label", GAZE_LABELS)
         head = _choose(place, names, "head pose", EULER + TILT_PAN)
         if not gaze and (needs_gaze or not head):
@@ -224,6 +246,7 @@ class _Columns:
                 raise GazekitError(f"{place}: two columns are named {name}. Remove one.")
         while not names[-1]:
             names.pop()
+        used += [name for name in MOMENTS if names.count(name) == 1]
         positions = {name: names.index(name) for name in used}
         return cls(len(names), positions, gaze, head, box, needs_gaze)
 
@@ -302,7 +325,7 @@ def _row(place: str, cells: dict[str, str], columns: _Columns) -> LabelRow:
     def numbers(names: Names) -> tuple[float, ...]:
         return tuple(_number(place, name, cells[name]) for name in names)
 
-    texts = {name: cells.get(name, "") for name in TEXTS}
+    texts: dict[str, Any] = {name: cells.get(name, "") for name in TEXTS}
     for name in ("image", "camera", "screen"):
         texts[name] = texts[name].replace("\\", "/").removeprefix("./")
     for name in ("subject", "split", "dataset"):
@@ -321,7 +344,21 @@ def _row(place: str, cells: dict[str, str], columns: _Columns) -> LabelRow:
         head_pans_first=head[:2] in TILT_PAN,
         box_px=_checked_box(place, numbers(filled(columns.box))),
         normalized=_yes_or_no(place, "normalized", cells.get("normalized", "")),
-        **texts,
+        **texts | (_moment(place, cells) if is_video_name(texts["image"]) else {}),
+    )
+
+
+def _moment(place: str, cells: dict[str, str]) -> dict[str, Any]:
+    """The frame's number if there is one, as that is exact, and otherwise its time."""
+    if cell := cells.get("frame"):
+        if not re.fullmatch(r"[0-9]{1,9}([.,]0{1,2})?", cell):
+            raise GazekitError(f"{place}: frame is {cell[:40]!r}. Write a whole number from 0.")
+        return {"frame": int(float(cell.replace(",", ".")))}
+    if cell := cells.get("time_s"):
+        return {"time_s": _number(place, "time_s", cell)}
+    raise GazekitError(
+        f"{place}: {cells['image']} is a video. Say which frame is meant, in one column named "
+        "frame (from 0) or time_s."
     )
 
 

@@ -12,7 +12,7 @@ from gazedata.common.files import require_apart, write_atomically
 from gazedata.common.ownership import CALIBRATION, require_replaceable
 from gazedata.common.serialization import dump_json, load_json
 from gazedata.faces.builtin import FRAMING, Reading
-from gazedata.faces.search import NoMainFace, face_in_box, main_face
+from gazedata.faces.search import NoMainFace
 from gazedata.geometry import (
     FloatArray,
     angle_between_deg,
@@ -25,6 +25,7 @@ from gazedata.images import read_photo
 from gazedata.mistakes import diagnose
 from gazedata.normalize import Labels, frame_faces, gaze_in_camera
 from gazedata.progress import note
+from gazedata.sources.custom import find_row_face
 from gazedata.sources.label_table import LabelRow, read_label_table
 from gazedata.sources.rig import Rig
 
@@ -195,7 +196,7 @@ def calibrate(predictor: "Predictor", labels: str | Path, out: str | Path) -> Ca
         try:
             frames.append(examine_row(as_taken, row, path.parent))
         except NoMainFace as reason:
-            note(f"{row.place}: left out, as {row.image} shows {reason}.")
+            note(f"{row.place}: left out, as {row.source} shows {reason}.")
         except GazekitError as error:
             raise GazekitError(f"{row.place}: {error}") from None
     if not frames:
@@ -227,7 +228,7 @@ def fit_calibration(frames: Sequence[CalibrationFrame], metadata: ModelMetadata)
     if cause := diagnose(labels_deg, estimates_deg, MISTAKE_Z).cause:
         raise GazekitError(
             f"The points contradict their images: it is likely that {cause}. Fix the labels, or "
-            "save the images as the camera gives them."
+            "pass --mirrored if, and only if, the images are mirrored."
         )
     correction, errors_deg = Correction.fit(predicted, labels, cues, points), None
     if len(numbers) > 1:
@@ -262,15 +263,15 @@ def _check_rows(path: Path, rows: list[LabelRow]) -> None:
 
 
 def examine_row(predictor: "Predictor", row: LabelRow, folder: Path) -> CalibrationFrame:
-    image = read_photo(folder / row.image)
-    finder, camera = predictor.finder, predictor.camera(image)
-    if row.box_px:
-        face = face_in_box(finder, image, camera, np.array(row.box_px))
-        if face.eye_centers_px is None:
-            raise NoMainFace("no face in its box")
-    else:
-        face = main_face(finder, image, camera)
-    face = row.labelled(face, predictor.screen)
+    try:
+        is_photo = row.source == row.image
+        image = read_photo(folder / row.image) if is_photo else row.video_frame(folder)
+    except (ValueError, OSError) as error:
+        raise GazekitError(f"Cannot read {row.source}: {error}.") from None
+    face = find_row_face(predictor.finder, row, image, predictor.camera(image), predictor.mirrored)
+    if face.eye_centers_px is None:
+        raise NoMainFace("no face in its box")
+    image, face = predictor.as_seen(image), row.labelled(face, predictor.screen)
     (view,), outputs, (eyes,), cues = predictor.examine(image, [face], with_cues=True)
     if eyes != "open":
         raise NoMainFace(f"{eyes} eyes")

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from fractions import Fraction
 from pathlib import Path
+from typing import cast
 
 import cv2
 import numpy as np
@@ -14,11 +16,15 @@ from gazedata.geometry import FloatArray
 from gazedata.images import SUFFIXES as PHOTO_SUFFIXES
 from gazedata.images import Image
 from gazedata.normalize import normalizing_rotation
+from gazedata.video import SUFFIXES as VIDEO_SUFFIXES
 
-from .media import VIDEO_SUFFIXES, InputSource, name_for_opencv
+from .media import InputSource
 from .predictor import Prediction
 
-CODECS = {".mp4": "mp4v", ".avi": "MJPG"}
+CODECS = {".mp4": "libx264", ".avi": "mjpeg"}
+H264_OPTIONS: dict = {"preset": "veryfast", "crf": "20", "bf": "0"}
+MAX_KEPT_START_S = 5
+"""A recording's clock may begin at any time, and a player would show nothing until then."""
 MARK = "-drawn"
 TRAILER = b"\0\0\0\x18freedrawn by gazekit"
 """Ends each drawing. To MP4 it is a padding box, and the other formats' readers never get to it."""
@@ -29,7 +35,7 @@ AXIS_LENGTHS = (0.4, 0.4, -0.6)  # The nose points along -z.
 Color = tuple[int, int, int]
 
 
-def draw(image: Image, faces: Sequence[Prediction], task: str) -> Image:
+def draw(image: Image, faces: Sequence[Prediction], task: str, mirrored: bool = False) -> Image:
     """A copy with each face's box, and arrows for its gaze or, for head pose, its axes.
 
     Directions are shown along the line of sight: a look into the camera is a dot, anywhere.
@@ -40,6 +46,11 @@ def draw(image: Image, faces: Sequence[Prediction], task: str) -> Image:
         width_px = max(1, round(side_px / 100))
         cv2.rectangle(canvas, _whole(face.box_px[:2]), _whole(face.box_px[2:]), WHITE, width_px)
         to_px = side_px * normalizing_rotation(face.origin_mm, np.eye(3))[:2]
+        to_px[0] *= -1 if mirrored else 1
+        if face.track_id is not None:
+            corner_px = _whole(face.box_px[:2] - [0, 3 * width_px])
+            font = cv2.FONT_HERSHEY_SIMPLEX, side_px / 200
+            cv2.putText(canvas, str(face.track_id), corner_px, *font, WHITE, width_px, cv2.LINE_AA)
         if task == "head-pose":
             axes = (face.head_rotation * AXIS_LENGTHS).T
             for axis, color in zip(axes, AXIS_COLORS, strict=True):
@@ -90,27 +101,44 @@ def write_image(path: Path, image: Image) -> None:
 
 
 @contextmanager
-def video_writer(path: Path, frames_a_second: float) -> Iterator[Callable[[Image], None]]:
-    """Yield a function that takes each frame. The file appears once it is whole."""
-    codec, writer = cv2.VideoWriter.fourcc(*CODECS[path.suffix.lower()]), cv2.VideoWriter()
-    failure = GazekitError(f"Cannot write {path}. Check its folder and the free space there.")
-    written = 0
+def video_writer(path: Path, frames_a_second: float) -> Iterator[Callable[[Image, float], None]]:
+    """Yield a function that takes each frame and its time. The file appears once it is whole."""
+    import av
 
-    def write(image: Image) -> None:
-        nonlocal written
-        if not written and not writer.open(name, codec, frames_a_second, image.shape[1::-1]):
-            raise failure
-        writer.write(cv2.cvtColor(image, cv2.COLOR_RGB2BGR))
-        written += 1
+    is_mp4 = path.suffix.lower() == ".mp4"
+    rate = Fraction(frames_a_second).limit_denominator(1001)
+    tick_s = Fraction(1, 90_000) if is_mp4 else 1 / rate  # AVI has only one frame rate.
+    stream: av.VideoStream | None = None
+    start_s, last_tick = 0.0, -1
 
-    with atomic_path(path, path.suffix) as partial:
-        name = name_for_opencv(partial)
+    def write(image: Image, time_s: float) -> None:
+        nonlocal stream, start_s, last_tick
+        image = image[: len(image) // 2 * 2 or 1, : image.shape[1] // 2 * 2 or 1]
+        if stream is None:
+            stream = cast(av.VideoStream, container.add_stream(CODECS[path.suffix.lower()], rate))
+            codec = stream.codec_context
+            codec.height, codec.width = (max(side, 2) for side in image.shape[:2])
+            codec.pix_fmt = "yuv420p" if is_mp4 else "yuvj420p"
+            stream.time_base = codec.time_base = tick_s
+            codec.options = H264_OPTIONS if is_mp4 else {"qmin": "3", "qmax": "3"}
+            start_s = 0 if is_mp4 and 0 <= time_s <= MAX_KEPT_START_S else time_s
+        frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(image), "rgb24")
+        frame.time_base = tick_s
+        frame.pts = last_tick = max(round((time_s - start_s) / tick_s), last_tick + 1)
+        mux(stream.encode(frame))
+
+    def mux(packets: list[av.Packet]) -> None:
+        for packet in packets:
+            packet.duration = round(1 / rate / tick_s)  # Only the last frame's counts.
+            container.mux(packet)
+
+    with atomic_path(path) as partial:
+        options = {"movflags": "faststart", "movie_timescale": "90000"} if is_mp4 else {}
         try:
-            yield write
-        finally:
-            writer.release()
-        # OpenCV reports no failed write, so count what arrived.
-        if cv2.VideoCapture(name).get(cv2.CAP_PROP_FRAME_COUNT) != written:
-            raise failure
+            with av.open(f"file:{partial}", "w", path.suffix[1:].lower(), options) as container:
+                yield write
+                mux(stream.encode() if stream else [])
+        except av.FFmpegError as error:
+            raise GazekitError(f"Cannot write {path}: {error.strerror}.") from None
         with partial.open("ab") as file:
             file.write(TRAILER)

@@ -9,32 +9,18 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, BinaryIO, NamedTuple, cast
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from gazedata.common.files import lock_output_dir, writing
 from gazedata.common.serialization import digest
 from gazedata.common.workers import library_versions
-from gazedata.faces import Landmarks, Square, Tracker
 from gazedata.progress import note
 
 from .media import InputSource
 from .predictor import Prediction, Predictor
 from .results import FrameResult
-
-
-class ResumableTracker(Tracker):
-    """A frame's faces depend on the frames before it, through this state alone."""
-
-    def state(self) -> list[Any]:
-        return [self._frames, self._looks, [face.search_region for face in self._faces]]
-
-    def load_state(self, state: list[Any]) -> None:
-        self._frames, self._looks, places = state
-        squares = [Square(np.array(center_px), *rest) for center_px, *rest in places]
-        self._faces = [cast(Landmarks, SimpleNamespace(search_region=square)) for square in squares]
 
 
 class FinishedFrame(NamedTuple):
@@ -77,8 +63,8 @@ class Journal:
             self._file.seek(self._valid_bytes)
             self._file.truncate()
             self._file.write(b"" if self._valid_bytes else self._header)
-        record = [result.source, result.frame, list(map(vars, result.faces)), tracker_state]
-        self._file.write(f"{json.dumps(record, default=_plain)}\n".encode())
+        record = [result.source, result.frame, list(map(vars, result.faces)), result.time_s]
+        self._file.write(f"{json.dumps([*record, tracker_state], default=_plain)}\n".encode())
         self._file.flush()
 
     def clear(self) -> None:
@@ -90,8 +76,8 @@ class Journal:
         line = file.readline()
         if line.endswith(b"\n"):  # A kill can tear the last line.
             with suppress(ValueError, TypeError, AttributeError):
-                source, frame, faces, tracker_state = json.loads(line)
-                result = FrameResult(source, frame, list(map(_prediction, faces)))
+                source, frame, faces, time_s, tracker_state = json.loads(line)
+                result = FrameResult(source, frame, list(map(_prediction, faces)), time_s)
                 self._next = FinishedFrame(result, tracker_state)
 
 

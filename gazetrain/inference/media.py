@@ -2,23 +2,26 @@
 
 import itertools
 import os
+import time
 from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import cv2
 
 from gazedata.common.errors import GazekitError
-from gazedata.images import MAX_IMAGE_PIXELS, Image
 from gazedata.images import SUFFIXES as PHOTO_SUFFIXES
+from gazedata.images import Image, is_photo_file
 from gazedata.progress import note
+from gazedata.video import SUFFIXES as VIDEO_SUFFIXES
+from gazedata.video import is_video_name
 
-VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv")
 # A phone's HEIC photos cannot be read, but in a folder they are named, and not passed over.
-_LISTED_SUFFIXES = (*PHOTO_SUFFIXES, *VIDEO_SUFFIXES, ".heic", ".heif")
-USUAL_FRAMES_A_SECOND = 30.0
+_STILL_SUFFIXES = (*PHOTO_SUFFIXES, ".heic", ".heif", ".avif")
+_LISTED_SUFFIXES = (*_STILL_SUFFIXES, *VIDEO_SUFFIXES)
 
 
 @dataclass(frozen=True)
@@ -37,9 +40,12 @@ class InputSource:
     def is_live(self) -> bool:
         return isinstance(self.location, int)
 
-    @property
+    @cached_property
     def is_video(self) -> bool:
-        return self.is_live or self.name.suffix.lower() in VIDEO_SUFFIXES
+        """By its suffix or, if that says nothing, by not being a photo."""
+        if isinstance(self.location, int) or is_video_name(self.name):
+            return True
+        return self.name.suffix.lower() not in _STILL_SUFFIXES and not is_photo_file(self.location)
 
 
 def is_camera(given: str | Path | int) -> bool:
@@ -99,58 +105,28 @@ def _in_folder(folder: Path) -> list[InputSource]:
     return media
 
 
-@dataclass(frozen=True)
-class Video:
-    frames: Iterator[Image]
-    frames_a_second: float
-    stated_frames: int
-    """What the file's header says, which may be an estimate. 0 if unknown."""
+class CameraFrame(NamedTuple):
+    number: int
+    time_s: float
+    """Since the first frame."""
+    image: Image
 
 
-@contextmanager
-def open_video(item: InputSource) -> Iterator[Video]:
-    """A video with at least one frame, turned upright as a phone's tag says."""
-    capture = _capture(item.location)
+def camera_frames(index: int) -> Generator[CameraFrame, None, None]:
+    capture, started_s = _capture(index), None
     try:
-        width, height, rate, count = map(capture.get, _PROPERTIES)
-        if width * height > MAX_IMAGE_PIXELS:
-            raise GazekitError(f"{item} is above the limit of {MAX_IMAGE_PIXELS:,} pixels.")
-        capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
-        frames = _frames(capture)
-        first = next(frames, None)
-        if first is None:
-            remedy = "Check its index." if item.is_live else "Check that a video player shows it."
-            raise GazekitError(f"Cannot read a frame from {item}. {remedy}")
-        rate = rate if 0 < rate <= 1000 else USUAL_FRAMES_A_SECOND
-        yield Video(itertools.chain([first], frames), rate, int(count) if 0 < count < 1e9 else 0)
+        for number in itertools.count():
+            if (frame := capture.read()[1]) is None:
+                if not number:
+                    raise GazekitError(f"Cannot read a frame from camera {index}. Check its index.")
+                return
+            now_s = time.monotonic()
+            started_s = now_s if started_s is None else started_s
+            image = cv2.cvtColor(frame, cv2.COLOR_BGR2RGB, dst=frame)
+            yield CameraFrame(number, now_s - started_s, image)
     finally:
         capture.release()
 
 
-_PROPERTIES = (
-    cv2.CAP_PROP_FRAME_WIDTH,
-    cv2.CAP_PROP_FRAME_HEIGHT,
-    cv2.CAP_PROP_FPS,
-    cv2.CAP_PROP_FRAME_COUNT,
-)
-
-
-def _capture(location: Path | int) -> cv2.VideoCapture:
-    if isinstance(location, int):
-        return cv2.VideoCapture(min(location, 99))  # From 100 on, OpenCV reads a backend into it.
-    if not location.is_file():
-        raise GazekitError(f"{location} is not a file. Check its name.")
-    return cv2.VideoCapture(name_for_opencv(location), cv2.CAP_FFMPEG)
-
-
-def name_for_opencv(path: Path) -> str:
-    """FFmpeg takes a relative name with a colon for an address, and OpenCV crashes on non-UTF-8."""
-    name = str(path.absolute())
-    if name.encode(errors="replace").decode() != name:
-        raise GazekitError(f"The path of the video {path} is not in UTF-8. Rename it.")
-    return name
-
-
-def _frames(capture: cv2.VideoCapture) -> Iterator[Image]:
-    while (frame := capture.read()[1]) is not None:
-        yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB, dst=frame)
+def _capture(index: int) -> cv2.VideoCapture:
+    return cv2.VideoCapture(min(index, 99))  # From 100 on, OpenCV reads a backend into it.

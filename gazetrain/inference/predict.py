@@ -4,24 +4,26 @@ import itertools
 import sys
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
-from gazedata.common.errors import GazekitError, UsageError
+from gazedata.common.errors import GazekitError, UsageError, shortlist
 from gazedata.common.files import remove_partial_versions, require_apart
 from gazedata.common.ownership import require_replaceable
 from gazedata.common.signals import deferred_interrupts
+from gazedata.faces import Tracker
 from gazedata.images import Image, read_photo
 from gazedata.progress import note, progress
+from gazedata.video import USUAL_FRAMES_A_SECOND, VideoFrame, open_video
 
 from .drawing import DRAWING, MARK, draw, plan_drawings, video_writer, write_image
-from .journal import Journal, ResumableTracker, job_digest, open_journal
-from .media import InputSource, list_inputs, open_video
+from .journal import Journal, job_digest, open_journal
+from .media import CameraFrame, InputSource, camera_frames, list_inputs
 from .predictor import Predictor
 from .results import RESULTS_FILE, FrameResult, check_suffix, write_results
+from .smoothing import Smoother
 
-MIN_FRACTION_OF_STATED_FRAMES = 0.9
 Item = TypeVar("Item")
 
 
@@ -43,6 +45,7 @@ def predict(
     out: str | Path | None = None,
     draw: str | Path | None = None,
     max_frames: int | None = None,
+    smooth: bool | None = None,
 ) -> Tally:
     """Predict on photos, folders, video files and camera indices.
 
@@ -50,6 +53,8 @@ def predict(
     folder or, for one input, a file. An input that fails is listed in the tally; the rest go on.
     A video ends after `max_frames`. Ctrl-C ends a camera's, and what it has seen is still written.
     With `out` and no camera, a call that was stopped resumes when it is made again.
+    `smooth` steadies a video's results. By default, that is done only for drawings and for a
+    camera's printed results.
     """
     if max_frames is not None and max_frames < 1:
         raise UsageError(f"max_frames must be at least 1, not {max_frames}.")
@@ -69,7 +74,9 @@ def predict(
             for path in [results_file, *(path for m, path in drawings.items() if m.is_video)]:
                 remove_partial_versions(path)
         shows_progress = bool(out) or not sys.stdout.isatty()
-        job = _Job(predictor, drawings, max_frames, signals, shows_progress, journal)
+        job = _Job(
+            predictor, drawings, max_frames, smooth, not out, signals, shows_progress, journal
+        )
         results = stack.enter_context(closing(job.results(media)))
         if first := next(results, None):  # With nothing to say, an earlier file stays.
             _write(results_file, itertools.chain([first], results), predictor)
@@ -116,6 +123,8 @@ class _Job:
     predictor: Predictor
     drawings: dict[InputSource, Path]
     max_frames: int | None
+    smooth: bool | None
+    prints: bool
     signals: list[int]
     shows_progress: bool
     journal: Journal
@@ -150,33 +159,54 @@ class _Job:
             self.tally.written.append(path)
 
     def _video(self, item: InputSource) -> Iterator[FrameResult]:
-        """Finished frames are decoded again: seeking is inexact, and a drawing is one stream."""
-        source, path = str(item), self.drawings.get(item)
-        track = ResumableTracker(self.predictor.finder)
-        with open_video(item) as video, ExitStack() as stack:
-            write = stack.enter_context(video_writer(path, video.frames_a_second)) if path else None
-            expected = min(video.stated_frames, self.max_frames or video.stated_frames)
-            frames = self._metered(itertools.islice(video.frames, self.max_frames), expected)
-            for number, image in enumerate(frames):
-                if earlier := self.journal.recall(source, number):
-                    result = earlier.result
-                    track.load_state(earlier.tracker_state)
-                else:
-                    faces = self.predictor.from_landmarks(image, track(image))
-                    result = FrameResult(source, number, faces)
-                    self.journal.add(result, track.state())
-                if write:
-                    write(self._drawn(image, result))
-                yield self._counted(result)
-        self.tally.written += [path] if path else []
-        if not self.signals and number + 1 < MIN_FRACTION_OF_STATED_FRAMES * expected:
+        if isinstance(item.location, int):
+            with closing(camera_frames(item.location)) as frames:
+                yield from self._frames(item, frames, USUAL_FRAMES_A_SECOND)
+            return
+        with open_video(item.location) as video:
+            count = round(video.duration_s * video.frames_a_second)
+            metered = self._metered(video, min(count, self.max_frames or count))
+            yield from self._frames(item, metered, video.frames_a_second)
+        for what, numbers in {"left out": video.lost, "patched": video.blemished}.items():
+            if numbers:
+                note(f"{item}: damaged frames were {what}: {shortlist(map(str, numbers), 20)}.")
+        if video.is_cut_short:
             raise GazekitError(
-                f"{item} ends after {number + 1:,} of its {video.stated_frames:,} frames, whose "
-                "results are kept. It may be cut short: copy it again."
+                f"{item} is cut short. The results of its frames are kept. Copy it again."
             )
 
+    def _frames(
+        self, item: InputSource, frames: Iterable[VideoFrame | CameraFrame], rate: float
+    ) -> Iterator[FrameResult]:
+        """Finished frames are decoded again: the tracker knows people by their looks."""
+        source, path, predictor = str(item), self.drawings.get(item), self.predictor
+        track, smoother = Tracker(predictor.finder), Smoother(predictor.screen)
+        is_smooth = (item.is_live and self.prints) if self.smooth is None else self.smooth
+        with ExitStack() as stack:
+            write = stack.enter_context(video_writer(path, rate)) if path else None
+            for frame in itertools.islice(frames, self.max_frames):
+                seen = predictor.as_seen(image := frame.image)
+                if earlier := self.journal.recall(source, frame.number):
+                    result = earlier.result
+                    track.replay(seen, frame.time_s, earlier.tracker_state)
+                else:
+                    faces = predictor.from_landmarks(seen, track(seen, frame.time_s))
+                    result = FrameResult(source, frame.number, faces, frame.time_s)
+                    self.journal.add(result, track.state())
+                steady = result
+                if is_smooth or (write and self.smooth is None):
+                    steady = replace(result, faces=smoother(result.faces, frame.time_s))
+                if write:
+                    write(self._drawn(image, steady), frame.time_s)
+                yield self._counted(steady if is_smooth else result)
+                if self.signals:
+                    break
+        self.tally.written += [path] if path else []
+
     def _drawn(self, image: Image, result: FrameResult) -> Image:
-        return draw(image, result.faces, self.predictor.backend.metadata.task)
+        return draw(
+            image, result.faces, self.predictor.backend.metadata.task, self.predictor.mirrored
+        )
 
     def _metered(self, items: Iterable[Item], total: int, unit: str = "frames") -> Iterator[Item]:
         """The items, up to a camera's Ctrl-C, with their progress if their number is known."""

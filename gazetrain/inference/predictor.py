@@ -16,7 +16,7 @@ from gazedata.faces import FaceFinder, Landmarks, Tracker, builtin, find_faces, 
 from gazedata.faces.builtin import EyeState
 from gazedata.faces.iris import with_eye_landmarks
 from gazedata.geometry import FloatArray, gaze_to_angles
-from gazedata.images import Image, read_photo
+from gazedata.images import Image, mirror_box, mirror_image, read_photo
 from gazedata.normalize import Face, View, frame_faces, gaze_in_camera
 from gazedata.screen import Screen
 from gazedata.sources.rig import choose_intrinsics, read_screen
@@ -25,6 +25,7 @@ from ..batch import UNCERTAINTY, measured_fields, read_fields
 from ..tasks import TASKS
 from .backends import MAX_ONNX_BYTES, Backend, BuiltinBackend, OnnxBackend
 from .calibration import Correction, calibration_cues, read_correction
+from .smoothing import Smoother
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class Prediction:
     """Or "closed", or "hidden": covered, or outside the image. One open eye is enough."""
     uncertainty_deg: float | None = None
     """The true gaze lies within this angle half of the time. None from a model that has none."""
+    track_id: int | None = None
+    """One person's in one video, and never another's. None in a photo."""
 
     @property
     def pitch_deg(self) -> float | None:
@@ -82,18 +85,35 @@ class Predictor:
     intrinsics: Intrinsics = field(default_factory=FieldOfView)
     screen: Screen | None = None
     correction: Correction | None = None
+    mirrored: bool = False
+    """Whether the images are mirror images. Only results in pixels then follow them."""
 
     def __call__(self, picture: str | Path | Image) -> list[Prediction]:
         """A prediction for each face, the largest first."""
         image = read_photo(Path(picture)) if isinstance(picture, str | Path) else _checked(picture)
+        image = self.as_seen(image)
         return self.from_landmarks(image, find_faces(self.finder, image))
 
-    def video(self) -> Callable[[Image], list[Prediction]]:
-        """A function for the frames of one video, which follows faces from frame to frame."""
-        track = Tracker(self.finder)
-        return lambda image: self.from_landmarks(image, track(_checked(image)))
+    def video(self, smooth: bool = False) -> Callable[..., list[Prediction]]:
+        """A function for the frames of one video, which follows people from frame to frame.
+
+        It takes an image and its `time_s`, by default a thirtieth of a second after the last.
+        """
+        track, smoother = Tracker(self.finder), Smoother(self.screen)
+
+        def predict(image: Image, time_s: float | None = None) -> list[Prediction]:
+            image = self.as_seen(_checked(image))
+            faces = self.from_landmarks(image, track(image, time_s))
+            return smoother(faces, track.time_s) if smooth else faces
+
+        return predict
+
+    def as_seen(self, image: Image) -> Image:
+        """As the camera saw it."""
+        return mirror_image(image) if self.mirrored else image
 
     def from_landmarks(self, image: Image, found: Sequence[Landmarks]) -> list[Prediction]:
+        """Both are of the image `as_seen`."""
         camera = self.camera(image)
         placed = [(marks, face) for marks in found if (face := locate(marks, camera))]
         if not placed:
@@ -110,7 +130,10 @@ class Predictor:
                 self._in_camera(marks, face, seen.views[n], predicted[n]),
                 outputs={name: float(values[n]) for name, values in outputs.items()},
                 eyes=seen.eyes[n],
+                track_id=marks.track_id,
             )
+            if self.mirrored:
+                prediction = _in_mirror_image(prediction, image.shape[1])
             if prediction.eyes != "open":
                 prediction = replace(prediction, gaze=None, screen_px=None)
             elif uncertainties_deg is not None:
@@ -172,13 +195,8 @@ class Predictor:
         )
         if metadata.task == "head-pose":
             return seen(head_rotation=rotation.T @ prediction)
-        gaze, screen_px = (
-            gaze_in_camera(replace(view.labels, gaze=prediction), metadata.framing),
-            None,
-        )
-        if self.screen:
-            point_px = self.screen.hit_mm(face.position_mm, gaze) / self.screen.mm_per_px
-            screen_px = point_px if np.isfinite(point_px).all() else None
+        gaze = gaze_in_camera(replace(view.labels, gaze=prediction), metadata.framing)
+        screen_px = self.screen.hit_px(face.position_mm, gaze) if self.screen else None
         return seen(face.head_rotation, gaze, screen_px)
 
 
@@ -189,6 +207,7 @@ def load_predictor(
     fov_deg: float | None = None,
     screen: str | Path | Screen | None = None,
     calibration: str | Path | None = None,
+    mirrored: bool = False,
     landmarker: str = "mesh",
     device: str = "auto",
 ) -> Predictor:
@@ -196,6 +215,7 @@ def load_predictor(
 
     `camera` is a calibration file; without one, `fov_deg` across the longer side is assumed, by
     default 65. `screen` describes a screen, and `calibration` is a file from `calibrate`.
+    `mirrored` says that the images are mirror images.
     """
     intrinsics = choose_intrinsics(camera, fov_deg)
     described = read_screen(Path(screen)) if isinstance(screen, str | Path) else screen
@@ -203,7 +223,12 @@ def load_predictor(
     if backend.metadata.task != "gaze" and (screen or calibration):
         raise UsageError(f"{model} gives head pose. A screen or a calibration needs a gaze model.")
     correction = read_correction(Path(calibration), backend.metadata) if calibration else None
-    return Predictor(backend, open_finder(landmarker), intrinsics, described, correction)
+    return Predictor(backend, open_finder(landmarker), intrinsics, described, correction, mirrored)
+
+
+def _in_mirror_image(face: Prediction, width_px: int) -> Prediction:
+    landmarks_px = face.landmarks_px[[3, 2, 1, 0, 5, 4]] * [-1, 1] + [width_px - 1, 0]
+    return replace(face, box_px=mirror_box(face.box_px, width_px), landmarks_px=landmarks_px)
 
 
 def _shows_an_eye(image: Image, face: Face) -> bool:

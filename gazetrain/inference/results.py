@@ -1,9 +1,11 @@
 """Predictions as JSON lines, one a frame, or as CSV, one row a face."""
 
+import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -29,12 +31,14 @@ CSV_COLUMNS = {
     "screen_px": ("screen_x_px", "screen_y_px"),
     "eyes": ("eyes",),
     "uncertainty_deg": ("uncertainty_deg",),
+    "track_id": ("track_id",),
 }
-CSV_HEADER = ["source", "frame", "face", *(c for names in CSV_COLUMNS.values() for c in names)]
+CSV_HEADER = ["source", "frame", "face", *itertools.chain(*CSV_COLUMNS.values()), "time_s"]
 # A table to which the user has added a column is the user's.
 RESULTS_FILE = FileKind(
     "a file of results from `gazekit predict`",
-    rb'\A\{"source": "[^\n]*", "frame": \d+, "faces": \[(\]\}\n|\{"box_px": )|'
+    rb'\A\{"source": "[^\n]*", "frame": \d+, "faces": \['
+    + rb'(\](, "time_s": [^,\n]+)?\}\n|\{"box_px": )|'
     + rf"\Asource,frame,face,box_left_px(,({'|'.join(CSV_HEADER)}|output_\w+))+\n".encode(),
 )
 
@@ -45,9 +49,12 @@ class FrameResult:
     frame: int
     """From 0. A photo has one."""
     faces: list[Prediction]
+    time_s: float | None = None
+    """When a video shows it. None for a photo."""
 
     def to_json(self) -> str:
-        return json.dumps(vars(self) | {"faces": list(map(_fields, self.faces))})
+        faces, time_s = list(map(_fields, self.faces)), _rounded("time_s", self.time_s)
+        return json.dumps(vars(self) | {"faces": faces, "time_s": time_s})
 
 
 def _fields(face: Prediction) -> dict[str, object]:
@@ -56,14 +63,12 @@ def _fields(face: Prediction) -> dict[str, object]:
     values = {name: value for name, value in vars(face).items() if name != "outputs"} | further
     values |= {"pitch_deg": face.pitch_deg, "yaw_deg": face.yaw_deg}
     values |= {"head_pitch_deg": pitch_deg, "head_yaw_deg": yaw_deg, "head_roll_deg": roll_deg}
-    return {
-        name: value if isinstance(value, str | None) else np.round(value, _decimals(name)).tolist()
-        for name, value in (dict.fromkeys(CSV_COLUMNS) | values).items()
-    }
+    return {name: _rounded(name, v) for name, v in (dict.fromkeys(CSV_COLUMNS) | values).items()}
 
 
-def _decimals(name: str) -> int:
-    return {"px": 1, "mm": 1, "deg": 4}.get(name.rpartition("_")[2], DECIMALS)
+def _rounded(name: str, value: Any) -> object:
+    decimals = {"px": 1, "mm": 1, "deg": 4}.get(name.rpartition("_")[2], DECIMALS)
+    return value if isinstance(value, str | None) else np.round(value, decimals).tolist()
 
 
 def check_suffix(path: Path) -> None:
@@ -78,7 +83,7 @@ def write_results(path: Path, results: Iterable[FrameResult], outputs: Sequence[
     """
     if path.suffix.lower() == ".csv":
         further = [f"output_{name}" for name in outputs if name not in CSV_COLUMNS]
-        columns = CSV_COLUMNS | {name: (name,) for name in further}
+        columns = CSV_COLUMNS | {"time_s": ("time_s",)} | {name: (name,) for name in further}
         rows = (row for result in results for row in _rows(result, columns))
         write_csv(path, CSV_HEADER + further, rows)
         return
@@ -91,6 +96,6 @@ def _rows(result: FrameResult, columns_of: Mapping[str, Sequence[str]]) -> Itera
     for number, fields in enumerate(list(map(_fields, result.faces)) or [{}]):
         row: list[object] = [result.source, result.frame, number if fields else None]
         for name, columns in columns_of.items():
-            value = fields.get(name)
+            value = _rounded(name, result.time_s) if name == "time_s" else fields.get(name)
             row += value if isinstance(value, list) else [value] * len(columns)
         yield row

@@ -41,6 +41,7 @@ def crowd(astronaut, placings):
 class Counting:
     def __init__(self, finder):
         self.finder, self.landmarks, self.detections = finder, finder.landmarks, 0
+        self.likelihood = finder.likelihood
 
     def detect(self, image, window):
         self.detections += 1

@@ -155,7 +155,7 @@ def test_a_phones_video_is_turned_upright(predict, frames):
 def test_a_video_that_is_cut_short_is_reported(predict, frames):
     path = write_video(Path("clip.avi"), frames, "MJPG")
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    assert "of its 12 frames" in predict(path, "--out", "r.jsonl", status=1).stderr
+    assert "is cut short" in predict(path, "--out", "r.jsonl", status=1).stderr
     assert 4 < len(lines(Path("r.jsonl").read_text())) < 8
 
 
@@ -163,9 +163,9 @@ def test_a_video_that_is_cut_short_is_reported(predict, frames):
 def test_a_videos_name_may_be_odd(predict, frames):
     for name in ("10:00 %d é.mp4", os.fsdecode(b"caf\xe9.mp4")):
         write_video(Path("clip.mp4"), frames[:2]).rename(name)
-    result = predict(".", status=1)
-    assert [line["source"] for line in lines(result.stdout)] == ["10:00 %d é.mp4"] * 2 + ["a.jpg"]
-    assert "not in UTF-8" in result.stderr
+    sources = [line["source"] for line in lines(predict(".", "--draw", "drawn").stdout)]
+    assert sources == ["10:00 %d é.mp4"] * 2 + ["a.jpg"] + [os.fsdecode(b"caf\xe9.mp4")] * 2
+    assert len(list(Path("drawn").iterdir())) == 3
 
 
 def test_ctrl_c_ends_a_camera_and_keeps_its_results(predict, frames, monkeypatch):
@@ -203,7 +203,7 @@ def test_a_folder_is_drawn_into_a_folder_even_among_its_inputs(predict, astronau
 @pytest.mark.parametrize(("gaze", "signs"), [((-0.5, 0, -1), (-1, 0)), ((0, -0.5, -1), (0, -1))])
 def test_arrows_point_the_way_of_the_gaze(finder, astronaut, gaze, signs):
     (face,) = Predictor(Stub(gaze, Stub().metadata.framing), finder)(astronaut)
-    ink_px = np.argwhere((draw(0 * astronaut, [face]) == YELLOW).all(-1)).mean(0)[::-1]
+    ink_px = np.argwhere((draw(0 * astronaut, [face], "gaze") == YELLOW).all(-1)).mean(0)[::-1]
     assert (ink_px - face.landmarks_px[:4].mean(0)) / 28 == pytest.approx(signs, abs=0.3)
 
 
