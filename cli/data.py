@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from .options import PATH, camera_options, size_option
+from .options import PATH, camera_options, mirrored_option, size_option
 from .output import example, print_next, print_training_step
 
 NAMED_DAMAGED = 10
@@ -63,6 +63,7 @@ def synth(dataset: str, folder: Path, **options: Any) -> None:
 )
 @click.option("--prune", is_flag=True, help="Remove the samples in OUT that RAW no longer gives.")
 @camera_options
+@mirrored_option
 @workers_option
 @click.option(
     "--scheduler",

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from .options import PATH, camera_options, device_option, together
+from .options import PATH, camera_options, device_option, mirrored_option, together
 from .output import RESUMES, example, print_next
 
 if TYPE_CHECKING:
@@ -22,6 +22,9 @@ predictor_options = together(
         help="FaceMesh, or face-alignment (the fan extra).",
     ),
     device_option,
+)
+calibration_option = click.option(
+    "--calibration", type=PATH, metavar="FILE.json", help="From `gazekit calibrate` or `live`."
 )
 
 
@@ -42,13 +45,14 @@ predictor_options = together(
 @click.option(
     "--draw", type=PATH, metavar="PATH", help="Draw arrows, into a folder or one input's own file."
 )
-@click.option("--calibration", type=PATH, metavar="FILE.json", help="From `gazekit calibrate`.")
+@calibration_option
 @click.option("--max-frames", type=click.IntRange(min=1), metavar="N", help="End each video here.")
 @click.option(
     "--smooth/--no-smooth",
     default=None,
     help="Steady a video's gaze.  [default: only in drawings, and a camera's printed results]",
 )
+@mirrored_option
 @predictor_options
 def predict(
     model: Path,
@@ -72,7 +76,7 @@ def predict(
     from gazetrain.inference.media import is_camera
 
     click.get_current_context().meta[RESUMES] = out and not any(map(is_camera, inputs))
-    predictor = _load(model, [out, draw], options)
+    predictor = load_predictor(model, [out, draw], options)
     tally = gazetrain.predict(
         predictor, inputs, out=out, draw=draw, max_frames=max_frames, smooth=smooth
     )
@@ -99,6 +103,7 @@ def predict(
 @click.option(
     "--out", type=PATH, default="calibration.json", show_default=True, help="The file to write."
 )
+@mirrored_option
 @predictor_options
 def calibrate(model: Path, labels: Path, out: Path, **options: Any) -> None:
     """Fit a correction to one person's gaze.
@@ -108,7 +113,7 @@ def calibrate(model: Path, labels: Path, out: Path, **options: Any) -> None:
     """
     import gazetrain
 
-    found = gazetrain.calibrate(_load(model, [out], options), labels, out)
+    found = gazetrain.calibrate(load_predictor(model, [out], options), labels, out)
     click.echo(f"Points: {found.points:,}. Error at them before: {found.error_before_deg:.2f} deg")
     if found.error_after_deg is not None:
         click.echo(
@@ -117,11 +122,15 @@ def calibrate(model: Path, labels: Path, out: Path, **options: Any) -> None:
         if found.error_after_deg > found.error_before_deg:
             click.echo("That is no gain. Check the labels, or take more points.")
     click.echo(f"Wrote {out}")
+    print_predict_step(model, options, out)
+
+
+def print_predict_step(model: Path, options: dict[str, Any], calibration: Path) -> None:
     kept = {"--camera": options["camera"], "--fov": options["fov_deg"]}
-    kept |= {"--screen": options["screen"], "--calibration": out}
+    kept |= {"--screen": options["screen"], "--calibration": calibration}
     kept |= {"--landmarker": options["landmarker"]} if options["landmarker"] != "mesh" else {}
     words = (word for option in kept.items() if option[1] for word in option)
-    print_next("predict", model, "PHOTO.jpg", *words, *["--mirrored"] * options["mirrored"])
+    print_next("predict", model, "PHOTO.jpg", *words, *["--mirrored"] * options.get("mirrored", 0))
 
 
 @click.command(epilog=example("gazekit export runs/gaze gaze.onnx"))
@@ -143,7 +152,7 @@ def export(run: Path, file: Path) -> None:
     print_next("predict", file, "PHOTO.jpg")
 
 
-def _load(model: Path, outputs: list[Path | None], options: dict[str, Any]) -> "Predictor":
+def load_predictor(model: Path, outputs: list[Path | None], options: dict[str, Any]) -> "Predictor":
     import gazetrain
     from gazedata.common.files import require_apart
     from gazedata.progress import note

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import click
 
-from . import comparison, data, demo, inference, inspection, models, results, training
+from . import comparison, data, demo, inference, inspection, models, results, training, webcam
 from .output import RESUMES, PrintableOutput
 
 RESUMING_COMMANDS = ("demo", "synth", "normalize", "pretrain-head", "train", "crossval")
@@ -75,6 +75,7 @@ def _as_click_errors() -> Iterator[None]:
         *comparison.COMMANDS,
         *models.COMMANDS,
         *inference.COMMANDS,
+        *webcam.COMMANDS,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

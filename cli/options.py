@@ -66,9 +66,9 @@ camera_options = together(
     click.option(
         "--screen", type=PATH, metavar="FILE.toml", help="The screen's size, and where it is."
     ),
-    click.option(
-        "--mirrored", is_flag=True, help="The images are mirror images, as a selfie preview is."
-    ),
+)
+mirrored_option = click.option(
+    "--mirrored", is_flag=True, help="The images are mirror images, as a selfie preview is."
 )
 gaze_model_options = together(
     click.option(

@@ -1,5 +1,6 @@
 """A flat screen in the camera's frame, and where a gaze ray meets it."""
 
+import json
 import math
 from dataclasses import dataclass
 
@@ -69,6 +70,9 @@ class Screen:
         start_mm, along = (origins_mm - self.corner_mm) @ self._rotation, gazes @ self._rotation
         approach = np.where(start_mm[..., 2:] * along[..., 2:] < 0, along[..., 2:], np.nan)
         return start_mm[..., :2] - start_mm[..., 2:] / approach * along[..., :2]
+
+    def to_toml(self) -> str:
+        return "".join(f"{name} = {json.dumps(value)}\n" for name, value in vars(self).items())
 
     def hit_px(self, origin_mm: FloatArray, gaze: FloatArray) -> FloatArray | None:
         """The same for one ray, in pixels. None if it misses."""

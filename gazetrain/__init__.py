@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from .training.demo import demo as demo
     from .training.train import pretrain_head as pretrain_head
     from .training.train import train as train
+    from .webcam.live import live as live
+    from .webcam.record import record as record
 
 _HOMES = {
     "Comparison": ".reports.results",
@@ -41,6 +43,8 @@ _HOMES = {
     "open_run": ".runs.run",
     "predict": ".inference.predict",
     "pretrain_head": ".training.train",
+    "live": ".webcam.live",
+    "record": ".webcam.record",
     "train": ".training.train",
 }
 __all__ = list(_HOMES)

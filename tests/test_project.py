@@ -67,7 +67,16 @@ def test_models_are_listed_with_both_totals():
 
 LAYERS = {
     "gazedata": ["common", "faces", "sources", "shards", "build", "pages", "inspection"],
-    "gazetrain": ["models", "runs", "data", "inference", "reports", "evaluation", "training"],
+    "gazetrain": [
+        "models",
+        "runs",
+        "data",
+        "inference",
+        "reports",
+        "evaluation",
+        "training",
+        "webcam",
+    ],
 }
 
 

@@ -4,6 +4,7 @@ import codecs
 import csv
 import glob
 import hashlib
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -69,6 +70,18 @@ def remove_partial_versions(path: Path) -> None:
 def write_atomically(path: Path, content: str | bytes) -> None:
     with atomic_writer(path) as file:
         file.write(content.encode(errors="replace") if isinstance(content, str) else content)
+
+
+def write_numbered(path: Path, text: str) -> Path:
+    """Replace nothing: use the first of NAME, NAME-2 and so on that is free or holds that text."""
+    for number in itertools.count(1):
+        candidate = path.with_stem(f"{path.stem}-{number}") if number > 1 else path
+        if not (candidate.exists() or candidate.is_symlink()):
+            write_atomically(candidate, text)
+            break
+        if candidate.is_file() and candidate.read_bytes() == text.encode():
+            break
+    return candidate
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:

@@ -21,9 +21,9 @@ from gazedata.geometry import (
     gaze_to_angles,
     wrap_rad,
 )
-from gazedata.images import read_photo
+from gazedata.images import Image, read_photo
 from gazedata.mistakes import diagnose
-from gazedata.normalize import Labels, frame_faces, gaze_in_camera
+from gazedata.normalize import Face, Labels, frame_faces, gaze_in_camera
 from gazedata.progress import note
 from gazedata.sources.custom import find_row_face
 from gazedata.sources.label_table import LabelRow, read_label_table
@@ -162,9 +162,12 @@ class Calibration:
     """At each point, for a fit to the other points. None if there is only one."""
     weights_checksum: str
 
+    def to_json(self) -> str:
+        return dump_json(self, FORMAT_VERSION)
+
     def save(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, dump_json(self, FORMAT_VERSION))
+        write_atomically(path, self.to_json())
 
 
 def read_correction(path: Path, metadata: ModelMetadata) -> Correction:
@@ -227,8 +230,8 @@ def fit_calibration(frames: Sequence[CalibrationFrame], metadata: ModelMetadata)
     labels_deg, estimates_deg = np.array(each_deg).swapaxes(0, 1)
     if cause := diagnose(labels_deg, estimates_deg, MISTAKE_Z).cause:
         raise GazekitError(
-            f"The points contradict their images: it is likely that {cause}. Fix the labels, or "
-            "pass --mirrored if, and only if, the images are mirrored."
+            f"The points contradict their images: it is likely that {cause}. Check the labels and "
+            "the screen, and whether the images are mirrored (--mirrored)."
         )
     correction, errors_deg = Correction.fit(predicted, labels, cues, points), None
     if len(numbers) > 1:
@@ -271,7 +274,14 @@ def examine_row(predictor: "Predictor", row: LabelRow, folder: Path) -> Calibrat
     face = find_row_face(predictor.finder, row, image, predictor.camera(image), predictor.mirrored)
     if face.eye_centers_px is None:
         raise NoMainFace("no face in its box")
-    image, face = predictor.as_seen(image), row.labelled(face, predictor.screen)
+    face, target = row.labelled(face, predictor.screen), (row.label, row.numbers, row.screen)
+    return calibration_frame(predictor, predictor.as_seen(image), face, target)
+
+
+def calibration_frame(
+    predictor: "Predictor", image: Image, face: Face, target: Hashable
+) -> CalibrationFrame:
+    """Of a face whose true gaze is known."""
     (view,), outputs, (eyes,), cues = predictor.examine(image, [face], with_cues=True)
     if eyes != "open":
         raise NoMainFace(f"{eyes} eyes")
@@ -280,7 +290,7 @@ def examine_row(predictor: "Predictor", row: LabelRow, folder: Path) -> Calibrat
     seen = angles_to_gaze(pitch_rad=cues[0, 0], yaw_rad=cues[0, 1])
     seen = gaze_in_camera(replace(builtin_view.labels, gaze=seen), FRAMING)
     return CalibrationFrame(
-        (row.label, row.numbers, row.screen),
+        target,
         outputs["gaze"][0],
         view.labels.gaze,
         cues[0],

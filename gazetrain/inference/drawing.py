@@ -42,11 +42,10 @@ def draw(image: Image, faces: Sequence[Prediction], task: str, mirrored: bool = 
     """
     canvas = image.copy()
     for face in faces:
-        side_px = float(np.ptp(face.box_px.reshape(2, 2), axis=0).max())
+        side_px = face.side_px
         width_px = max(1, round(side_px / 100))
         cv2.rectangle(canvas, _whole(face.box_px[:2]), _whole(face.box_px[2:]), WHITE, width_px)
-        to_px = side_px * normalizing_rotation(face.origin_mm, np.eye(3))[:2]
-        to_px[0] *= -1 if mirrored else 1
+        to_px = _projection_px(face, mirrored)
         if face.track_id is not None:
             corner_px = _whole(face.box_px[:2] - [0, 3 * width_px])
             font = cv2.FONT_HERSHEY_SIMPLEX, side_px / 200
@@ -55,10 +54,23 @@ def draw(image: Image, faces: Sequence[Prediction], task: str, mirrored: bool = 
             axes = (face.head_rotation * AXIS_LENGTHS).T
             for axis, color in zip(axes, AXIS_COLORS, strict=True):
                 _arrow(canvas, face.landmarks_px.mean(0), to_px @ axis, color, width_px)
-        elif face.gaze is not None:
-            for eye_px in face.landmarks_px[:4].reshape(2, 2, 2).mean(1):
-                _arrow(canvas, eye_px, to_px @ face.gaze, YELLOW, width_px)
+        for eye_px, tip_px in gaze_arrows_px(face, mirrored):
+            _arrow(canvas, eye_px, tip_px - eye_px, YELLOW, width_px)
     return canvas
+
+
+def gaze_arrows_px(face: Prediction, mirrored: bool = False) -> FloatArray:
+    """(2, 2, 2): each eye's centre and its arrow's tip. Without a gaze there are none."""
+    if face.gaze is None:
+        return np.empty((0, 2, 2))
+    eyes_px = face.landmarks_px[:4].reshape(2, 2, 2).mean(1)
+    return np.stack([eyes_px, eyes_px + _projection_px(face, mirrored) @ face.gaze], axis=1)
+
+
+def _projection_px(face: Prediction, mirrored: bool) -> FloatArray:
+    """(2, 3): a unit vector across the line of sight gets the length of the face."""
+    to_px = face.side_px * normalizing_rotation(face.origin_mm, np.eye(3))[:2]
+    return to_px * [[-1 if mirrored else 1], [1]]
 
 
 def _arrow(

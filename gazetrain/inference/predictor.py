@@ -56,6 +56,11 @@ class Prediction:
     """One person's in one video, and never another's. None in a photo."""
 
     @property
+    def side_px(self) -> float:
+        """The longer side of its box."""
+        return float(np.ptp(self.box_px.reshape(2, 2), axis=0).max())
+
+    @property
     def pitch_deg(self) -> float | None:
         """Of the gaze. Positive is up."""
         return None if self.gaze is None else float(np.degrees(gaze_to_angles(self.gaze).pitch_rad))

@@ -47,11 +47,16 @@ class Element:
         return [element.text.strip() for element in self.find(tag)]
 
 
-def load_page(path: Path) -> Element:
-    """The DOM that Chromium builds. Fails unless the page is self-contained and loads silently."""
+def browser_program() -> str:
     program = next(filter(None, map(shutil.which, PROGRAMS)), None)
     if program is None:
         pytest.skip(f"no browser on PATH: install one of {', '.join(PROGRAMS)}")
+    return program
+
+
+def load_page(path: Path) -> Element:
+    """The DOM that Chromium builds. Fails unless the page is self-contained and loads silently."""
+    program = browser_program()
     is_root = hasattr(os, "geteuid") and os.geteuid() == 0
     sandbox = ["--no-sandbox"] if is_root else []  # Chromium's sandbox does not start as root.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:
