@@ -77,13 +77,25 @@ def crossval(
 
 
 @click.command(epilog=example("gazekit compare runs/three-branch runs/gazetr --out comparison"))
-@click.argument("runs", nargs=-1, required=True, type=PATH, metavar="RUN...")
+@click.argument("runs", nargs=-1, required=True, metavar="[NAME=]RUN...")
 @click.option("--out", type=PATH, required=True, metavar="DIR", help="For the report.")
-def compare(runs: tuple[Path, ...], out: Path) -> None:
-    """Make tables and figures across runs. Each RUN is a crossval folder or an evaluated run."""
-    import gazetrain
+@click.option(
+    "--builtin/--no-builtin",
+    default=True,
+    help="Give the cross-dataset table a row for the builtin model.  [default: yes]",
+)
+def compare(runs: tuple[str, ...], out: Path, builtin: bool) -> None:
+    """Make tables and figures across runs.
 
-    print_comparison(gazetrain.compare(runs, out))
+    Each RUN is a crossval folder or an evaluated run. NAME names its row.
+    """
+    import gazetrain
+    from gazetrain.evaluation.compare import FIGURES_NAME
+
+    named = (("", run) if Path(run).exists() else run.rpartition("=")[::2] for run in runs)
+    names, folders = zip(*named, strict=True)
+    print_comparison(gazetrain.compare(folders, out, names=names, builtin=builtin))
+    click.echo(f"The figures are in {out / FIGURES_NAME}, as PDF and PNG files.")
 
 
 def print_comparison(comparison: "Comparison") -> None:
@@ -107,7 +119,11 @@ def print_comparison(comparison: "Comparison") -> None:
         for text in benchmark.notes:
             click.echo(f"Note: {text}")
         click.echo()
-    page, *others = FILE_NAMES
+    for table in (matrix.table() for matrix in comparison.matrices):
+        click.echo(table.caption.replace(" The lowest is bold.", ""))
+        print_table(table.header, table.rows)
+        click.echo()
+    page, *others = *FILE_NAMES, *["matrix.tex", "matrix.csv"] * bool(comparison.matrices)
     click.echo(f"Wrote {comparison.folder / page}, and beside it {', '.join(others)}")
 
 

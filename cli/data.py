@@ -73,8 +73,9 @@ def synth(dataset: str, folder: Path, **options: Any) -> None:
 def normalize(dataset: str, raw: Path, out: Path, **options: Any) -> None:
     """Crop the faces in RAW into WebDataset shards in OUT.
 
-    DATASET is mpiifacegaze, gaze360, 300wlp or aflw2000 or, for faces that are already cropped,
-    mpiifacegaze-normalized, eth-xgaze or gazehub. RAW is its folder or its zip file.
+    DATASET is mpiifacegaze, gaze360, columbia, 300wlp, aflw2000 or biwi or, for faces that are
+    already cropped, mpiifacegaze-normalized, eth-xgaze, gazehub, eyediap or rt-gene.
+    RAW is its folder or its zip file.
     For your own images, DATASET is custom and RAW a table; the options from --camera to
     --mirrored are for that alone. Run again, the command writes only what is missing or out of
     date, and removes no sample without --prune.

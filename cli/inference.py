@@ -133,13 +133,24 @@ def print_predict_step(model: Path, options: dict[str, Any], calibration: Path) 
     print_next("predict", model, "PHOTO.jpg", *words, *["--mirrored"] * options.get("mirrored", 0))
 
 
-@click.command(epilog=example("gazekit export runs/gaze gaze.onnx"))
+@click.command(
+    epilog=example("gazekit export runs/gaze gaze.onnx", "gazekit export runs/gaze shared")
+)
 @click.argument("run", type=PATH)
-@click.argument("file", metavar="FILE.onnx", type=PATH)
+@click.argument("file", metavar="FILE.onnx|FOLDER", type=PATH)
 def export(run: Path, file: Path) -> None:
-    """Write RUN's model as one ONNX file. `predict` runs that without torch."""
+    """Write RUN's model as one ONNX file, or as a run that can be shared.
+
+    `predict` runs an ONNX file without torch. A FOLDER gets a model card, and no face or path.
+    """
     import gazetrain
 
+    if file.is_dir() or not file.suffix[1:].isalpha():
+        gazetrain.share(run, file)
+        click.echo(
+            f"Wrote {file}. Its README.md is the model card, with the terms that it inherits."
+        )
+        return
     exported = gazetrain.export(run, file)
     if exported.metadata.failure:
         click.echo(exported.metadata.failure)

@@ -21,7 +21,8 @@ MAX_SUBJECT_ROWS = 30
     required=True,
     multiple=True,
     metavar="SHARDS",
-    help="A shard folder or its https:// or s3:// URL, or a quoted pattern of tar files in one.",
+    help="A shard folder or its https:// or s3:// URL, or a quoted pattern of tar files in one. "
+    "Repeat it to score several apart.",
 )
 @click.option(
     "--split", metavar="NAME", help="train, val or test.  [default: test, if there is one]"
@@ -48,22 +49,28 @@ def evaluate(
 
     RUN may be builtin, whose scores are kept in runs/builtin.
     """
-    if len(shards) > 1:
-        raise click.UsageError("Datasets are never pooled: evaluate one --shards at a time.")
     import gazetrain
     from gazedata.common.serialization import to_json
     from gazedata.progress import note
+    from gazedata.shards.index import open_shards
 
-    evaluation = gazetrain.evaluate(run, shards[0], device=device or "auto", **options)
-    if as_json:
-        scores = evaluation.scores
-        if scores.failure:
+    for location in shards[1:]:  # A wrong name must not cost the first evaluation's time.
+        open_shards(location, verify=False)
+    documents = []
+    for location in dict.fromkeys(shards):
+        evaluation = gazetrain.evaluate(run, location, device=device or "auto", **options)
+        scores, folder = evaluation.scores, evaluation.folder
+        documents.append({"failure": scores.failure} | vars(scores) | {"folder": str(folder)})
+        if not as_json:
+            print_scores(evaluation)
+            click.echo(f"Wrote scores.json, predictions.csv and report.html to {folder}")
+        elif scores.failure:
             note(scores.failure)
-        fields = {"failure": scores.failure} | vars(scores) | {"folder": str(evaluation.folder)}
-        click.echo(to_json(fields, indent=2))
+    if as_json:
+        click.echo(to_json(documents if len(shards) > 1 else documents[0], indent=2))
+    elif len(shards) > 1:
+        print_next("compare", evaluation.run.folder, "OTHER_RUN", "--out", "comparison")
     else:
-        print_scores(evaluation)
-        click.echo(f"Wrote scores.json, predictions.csv and report.html to {evaluation.folder}")
         print_next("predict", run, "PHOTO.jpg")
 
 
@@ -89,6 +96,7 @@ def print_scores(evaluation: "Evaluation") -> None:
     if scores.mae_deg is not None:
         click.echo(
             f"Euler MAE: {scores.mae_deg:.2f} deg (mean baseline: {scores.constant_mae_deg:.2f})"
+            + "".join(f"; {k} {v:.2f}" for k, v in (scores.angle_errors_deg or {}).items())
         )
     for extra in filter(None, (scores.screen, scores.calibrated, scores.uncertainty)):
         click.echo(extra)

@@ -120,19 +120,19 @@ class Video:
 
     def _decode(self, awaited: list[int]) -> Iterator["av.VideoFrame | None"]:
         """None for a packet that fails."""
-        import av
+        from av import FFmpegError
 
         for packet in self._packets():
             if packet and packet.pts is not None and not packet.is_discard:
                 heapq.heappush(awaited, packet.pts)
             try:
                 yield from self._stream.codec_context.decode(packet)
-            except av.FFmpegError:
+            except FFmpegError:
                 yield None
 
     def _packets(self) -> Iterator["av.Packet | None"]:
         """The video's, and then None, which empties the decoder."""
-        import av
+        from av import FFmpegError, time_base  # At exit, the module is emptied before this ends.
 
         end_s, is_torn = -math.inf, False
         try:
@@ -144,10 +144,10 @@ class Video:
                     end_s = max(end_s, float((ticks + (packet.duration or 0)) * packet.time_base))
                 if packet.stream is self._stream:
                     yield packet
-        except av.FFmpegError:
+        except FFmpegError:
             is_torn = True
         # Some headers count the duration from zero, and others from the first frame.
-        start_s = min((self._container.start_time or 0) / av.time_base, 0)
+        start_s = min((self._container.start_time or 0) / time_base, 0)
         slack_s = MISSING_END_S + 2 / self.frames_a_second
         ends_early = -math.inf < end_s < start_s + self.duration_s - slack_s
         is_timed_by_index = "mp4" in self._container.format.name
@@ -250,7 +250,7 @@ class FramePicker:
 
 def _frames_from(path: Path, start_s: float | None) -> Iterator[VideoFrame]:
     """After a seek, only frames from a key frame on, whose times are in the file."""
-    import av
+    from av import FFmpegError
 
     with open_video(path) as video:
         if start_s is None:
@@ -265,7 +265,7 @@ def _frames_from(path: Path, start_s: float | None) -> Iterator[VideoFrame]:
                     return
                 if has_begun:
                     yield frame
-        except (av.FFmpegError, GazekitError):
+        except (FFmpegError, GazekitError):
             return
 
 

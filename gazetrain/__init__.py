@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .inference.predictor import Predictor as Predictor
     from .inference.predictor import load_backend as load_backend
     from .inference.predictor import load_predictor as load_predictor
+    from .reports.sharing import share as share
     from .runs.imported import import_weights as import_weights
     from .runs.run import Run as Run
     from .runs.run import open_run as open_run
@@ -45,6 +46,7 @@ _HOMES = {
     "pretrain_head": ".training.train",
     "live": ".webcam.live",
     "record": ".webcam.record",
+    "share": ".reports.sharing",
     "train": ".training.train",
 }
 __all__ = list(_HOMES)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from gazedata.camera import Framing
 from gazedata.common.errors import GazekitError, UsageError
 from gazedata.faces.iris import with_eye_landmarks
+from gazedata.geometry import mirror_gaze, mirror_rotation
 from gazedata.images import Image
 from gazedata.normalize import Labels
 
@@ -97,6 +98,10 @@ class Warp(NamedTuple):
         """A mirrored head's own x axis is reversed too."""
         return self.rotation @ rotations * self.mirror[:, None, :]
 
+    def camera_vectors(self, vectors: Tensor) -> Tensor:
+        """In the real camera's frame, which a mirror image mirrors too."""
+        return vectors * self.mirror
+
     def point_pairs(self, points_px: Tensor) -> Tensor:
         """(B, 2, 2), of which the one on the image's left stays first."""
         points = (points_px + 0.5) * 2 / self.size_px - 1
@@ -119,10 +124,22 @@ class Field:
     """How it follows the image when that is mirrored, rolled, shifted or zoomed."""
 
 
+def _face_center_mm(labels: Labels) -> ArrayLike | None:
+    center_mm = labels.face_center_mm
+    return mirror_gaze(center_mm) if labels.mirrored and center_mm is not None else center_mm
+
+
+def _camera_to_normalized(labels: Labels) -> ArrayLike | None:
+    rotation = labels.camera_to_normalized
+    return mirror_rotation(rotation) if labels.mirrored and rotation is not None else rotation
+
+
 FIELDS = {
     "gaze": Field(lambda labels: labels.gaze, Warp.vectors),
     "head_rotation": Field(lambda labels: labels.head_rotation, Warp.head_rotations),
     "eye_centers_px": Field(lambda labels: labels.eye_centers_px, Warp.point_pairs),
+    "face_center_mm": Field(_face_center_mm, Warp.camera_vectors),
+    "camera_to_normalized": Field(_camera_to_normalized, Warp.head_rotations),
     "eye_landmarks": Field(lambda labels: labels.eye_landmarks, Warp.offset_pairs),
 }
 UNCERTAINTY = "uncertainty_deg"

@@ -22,8 +22,9 @@ from gazetrain.evaluation import metrics
 from gazetrain.evaluation.compare import FILE_NAMES
 from gazetrain.models import find_model
 from gazetrain.reports.charts import binned
-from gazetrain.reports.experiments import distinct_names, read_experiments
+from gazetrain.reports.experiments import read_experiments
 from gazetrain.reports.exports import to_latex, to_markdown
+from gazetrain.reports.names import distinct_names
 from gazetrain.reports.published import published_figures
 from gazetrain.reports.results import bootstrap_interval
 from gazetrain.runs.folds import CrossValidation, Plan

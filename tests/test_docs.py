@@ -34,9 +34,10 @@ COMMAND = re.compile(r"(?:^|&& |-m )gazekit(?:_cli)? (.*)", re.MULTILINE)
 SIZE_PX, SUBJECTS, FRAMES = 32, 2, 10
 
 # A cluster, several GPUs, S3 or a camera: commands with these are parsed, and not run.
-ONLY_PARSED = ("--scheduler", "shards/xgaze", "s3://", "gaze.onnx 0")
+ONLY_PARSED = ("--scheduler", "shards/xgaze", "s3://", "gaze.onnx 0", "record ", "live")
 # What a page takes from earlier pages. Downloads and the user's own files are always there.
 EARLIER_WORK = {
+    "builtin.md": ["shards/mpii"],
     "custom-data.md": ["runs/gaze"],
     "extending.md": ["shards/mpii", "my_lab"],
     "models.md": ["shards/mpii"],
@@ -45,7 +46,6 @@ EARLIER_WORK = {
     "shards.md": ["shards/mpii"],
     "training.md": ["shards/mpii", "shards/300wlp"],
 }
-NEEDS_FINDER = ("README.md", "custom-data.md", "extending.md", "predicting.md")
 DEFAULTS = {
     "synth": {"workers": 1},
     "normalize": {"size_px": SIZE_PX, "workers": 1},
@@ -157,9 +157,7 @@ def small(monkeypatch, stand_ins):
 
 
 @pytest.fixture
-def folder(page, stand_ins, tmp_path, monkeypatch, request):
-    if page in NEEDS_FINDER:
-        request.getfixturevalue("finder")
+def folder(page, stand_ins, tmp_path, monkeypatch, finder):
     given, made = stand_ins
     for path in given.iterdir():
         (shutil.copytree if path.is_dir() else shutil.copy)(path, tmp_path / path.name)

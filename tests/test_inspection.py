@@ -136,6 +136,7 @@ def test_many_subjects_are_summed_up(tmp_path):
     rows = rows_of(inspect(tmp_path, "--report", tmp_path / "page.html").stdout)
     assert "none 600 300 2 2 2" in rows and len(rows) < 30
     assert parse_html((tmp_path / "page.html").read_text()).texts("h2") == [
+        "Label check",
         "Contact sheet",
         "Counts",
     ]
@@ -167,7 +168,7 @@ def test_the_page_in_a_browser(folder, tmp_path):
     inspect_shards(folder, report=tmp_path / "page.html")
     dom = load_page(tmp_path / "page.html")
     assert SCRIPT in dom.texts("td")
-    _, sheet, maps, extremes, _ = dom.find("section")
+    _, _, sheet, maps, extremes, _ = dom.find("section")
     assert len(sheet.find("img")) == 21 and len(maps.find("img")) == 1
     last = sheet.find("figcaption")[-1].texts("div")
     assert last == ["key20", "gaze 20° up, 50° right", "facing 40° up, 60° right"]

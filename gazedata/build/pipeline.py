@@ -16,6 +16,7 @@ from ..common.plugins import code_checksums
 from ..common.serialization import dump_json
 from ..common.signals import deferred_interrupts
 from ..common.workers import library_versions, worker_pool
+from ..faces.weights import DETECTOR, MESH, finder_files
 from ..progress import note, progress
 from ..shards.local import STAGED_PREFIX, candidate_paths, find_intact
 from ..shards.manifest import (
@@ -137,6 +138,9 @@ def normalize_dataset(
         raise UsageError(
             f"{source.title} has no preset {preset!r}. Choose {' or '.join(source.framings)}."
         )
+    source.preset = preset
+    if source.finds_faces:
+        finder_files(DETECTOR, MESH)  # Fetched here, and not by every worker at once.
     framing = replace(source.framings[preset], size_px=size_px)
     settings = ShardSettings(preset, framing, source.follows_evaluation_lists)
     seed = rendering_seed(source.download)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from pathlib import Path
+from typing import Self
 
 from ..common.files import write_atomically, writing
 from .charts import Chart
@@ -29,6 +30,18 @@ class Facts:
 
     values: Mapping[str, object]
     headline: bool = False
+
+
+class Measure(float):
+    """A table's number with its standard deviation, if it has one. The best is shown in bold."""
+
+    deviation: float | None
+    is_best: bool
+
+    def __new__(cls, mean: float, deviation: float | None = None, is_best: bool = False) -> Self:
+        measure = super().__new__(cls, mean)
+        measure.deviation, measure.is_best = deviation, is_best
+        return measure
 
 
 @dataclass(frozen=True)
@@ -70,9 +83,15 @@ def format_value(value: object) -> str:
         return "yes" if value else "no"
     if isinstance(value, Integral):
         return f"{value:,}"
+    if isinstance(value, Measure) and value.deviation is not None:
+        return f"{value:z.2f} ± {value.deviation:.2f}"
     if isinstance(value, Real):
         return f"{value:z.2f}"
     return "" if value is None else str(value)
+
+
+def is_best(value: object) -> bool:
+    return isinstance(value, Measure) and value.is_best
 
 
 def render_page(page: Page) -> str:
@@ -89,6 +108,7 @@ def render_page(page: Page) -> str:
         base64=lambda content: base64.b64encode(content).decode(),
         kind=lambda block: type(block).__name__,
         value=format_value,
+        is_best=is_best,
     )
     return environment.get_template("page.html").render(page=page)
 

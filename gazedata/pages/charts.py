@@ -35,6 +35,9 @@ _STYLE: dict[str, Any] = {
     "xtick.color": _MUTED,
     "ytick.color": _MUTED,
 }
+# Publishers refuse the Type 3 fonts that matplotlib embeds by default.
+_PAPER_STYLE = {"font.size": 7, "pdf.fonttype": 42, "lines.linewidth": 1.1}
+COLUMN_WIDTH_IN = 3.3
 _NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 
 
@@ -46,19 +49,35 @@ class Chart:
     caption: str
     size_in: tuple[float, float] = (10.0, 3.6)
     """Width and height. Ten inches fill the page."""
+    name: str = ""
+    column_height_in: float = 2.4
+    """For a figure that is also saved as a file, as wide as a paper's column."""
 
     def to_svg(self) -> bytes:
+        return self._render("svg", self.size_in, {}, dpi=200, metadata=_NO_METADATA)
+
+    def to_files(self) -> dict[str, bytes]:
+        """By suffix. A PDF has no date, so the same figure gives the same bytes."""
+        size_in, undated = (COLUMN_WIDTH_IN, self.column_height_in), {"CreationDate": None}
+        return {
+            ".pdf": self._render("pdf", size_in, _PAPER_STYLE, dpi=300, metadata=undated),
+            ".png": self._render("png", size_in, _PAPER_STYLE, dpi=300),
+        }
+
+    def _render(
+        self, kind: str, size_in: tuple[float, float], changes: dict[str, Any], **options: Any
+    ) -> bytes:
         from matplotlib import style
         from matplotlib.figure import Figure
 
-        svg = io.BytesIO()
-        with style.context(["default", _STYLE]), warnings.catch_warnings():
+        file = io.BytesIO()
+        with style.context(["default", _STYLE, changes]), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing from")
-            figure = Figure(self.size_in, layout="constrained")
+            figure = Figure(size_in, layout="constrained")
             self.draw(figure)
             _spell_out_log_ticks(figure)
-            figure.savefig(svg, format="svg", dpi=200, metadata=_NO_METADATA)
-        return svg.getvalue()
+            figure.savefig(file, format=kind, **options)
+        return file.getvalue()
 
 
 def _spell_out_log_ticks(figure: "Figure") -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from ..common.errors import GazekitError, UsageError, match_name, shortlist
 from ..common.ownership import SYNTH_MARKER_NAME
 from ..common.plugins import discover
-from . import eth_xgaze, gaze360, gazehub, large_pose, mpii_normalized
+from . import biwi, columbia, eth_xgaze, gaze360, gazehub, gazehub_sets, large_pose, mpii_normalized
 from .base import Source
 from .custom import Custom
 from .download import BadFile, RawStore, open_download
@@ -21,6 +21,10 @@ SOURCES: dict[str, type[Source]] = {
     "mpiifacegaze-normalized": mpii_normalized.MPIIFaceGazeNormalized,
     "eth-xgaze": eth_xgaze.EthXGaze,
     "gazehub": gazehub.GazeHub,
+    "eyediap": gazehub_sets.Eyediap,
+    "rt-gene": gazehub_sets.RtGene,
+    "columbia": columbia.Columbia,
+    "biwi": biwi.Biwi,
     "custom": Custom,
 }
 SEARCH_DEPTH = 2
@@ -52,11 +56,9 @@ def open_source(
 
     For "custom" it is the table, and `rig` holds the other arguments of `Custom`.
     """
-    kind, needed = (
-        SOURCES[dataset],
-        ("title", "family", "licence", "framings", "root_mark", "layout"),
-    )
-    if not isinstance(kind, type) or not all(hasattr(kind, name) for name in needed):
+    kind = SOURCES[dataset]
+    needed = ("title", "root_mark", "layout", "family", "licence", "framings")
+    if not (isinstance(kind, type) and all(hasattr(kind, name) for name in needed)):
         raise UsageError(f"Register {dataset} as a Source class with {', '.join(needed)}.")
     if evaluation_lists is not None and kind is not MPIIFaceGaze:
         raise UsageError("Evaluation lists belong to mpiifacegaze alone.")
@@ -65,6 +67,9 @@ def open_source(
     if any(value is not None for value in rig.values()):
         raise UsageError("--camera, --fov, --screen and --mirrored belong to custom alone.")
     download = open_download(raw)
+    if kind is gazehub.GazeHub:  # That name stands for any of its datasets.
+        others = gazehub_sets.Eyediap, gazehub_sets.RtGene
+        kind = next((other for other in others if _find_roots(other, download)), kind)
     roots = _find_roots(kind, download)
     if len(roots) > 1:
         raise GazekitError(
@@ -108,7 +113,7 @@ def _find_roots(kind: type[Source], download: RawStore) -> list[RawStore]:
         roots, subfolders = [], []
         for folder in level:
             try:
-                roots += [folder] if folder.find(kind.root_mark) else []
+                roots += [folder] if kind.is_root(folder) else []
                 subfolders += [folder.subfolder(n[:-1]) for n in folder.names() if n[-1] == "/"]
             except BadFile:  # Someone else's folder beside the dataset, such as lost+found.
                 if folder is download:

@@ -102,6 +102,12 @@ class Source(ABC):
     gaze_subsets: ClassVar[tuple[GazeSubset, ...]] = ()
     already_cut = False
     """Whether `load` returns a `Crop`."""
+    finds_faces = False
+    """Whether `load` uses the face finder."""
+    published_folds: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    """The subjects of each fold, where tables do not leave one person out."""
+    preset: Preset = "normalized"
+    """The one that is being made."""
     follows_evaluation_lists = False
     root_mark: ClassVar[str]
     """A pattern for `RawStore.find` that matches only in the dataset's own folder."""
@@ -110,6 +116,10 @@ class Source(ABC):
 
     def __init__(self, download: RawStore) -> None:
         self.download = download
+
+    @classmethod
+    def is_root(cls, folder: RawStore) -> bool:
+        return bool(folder.find(cls.root_mark))
 
     def screens(self) -> dict[str, Screen]:
         """The screen that each subject looked at, where that is known."""

@@ -15,8 +15,7 @@ from ..common.errors import GazekitError, UsageError, shortlist
 from ..faces import FaceFinder
 from ..faces.finders import default_finder
 from ..faces.search import NoMainFace, face_in_box, main_face
-from ..faces.weights import DETECTOR, MESH, finder_files
-from ..images import Image, Photo, decode_photo, mirror_box, mirror_image
+from ..images import Image, Photo, mirror_box, mirror_image
 from ..normalize import Face
 from ..progress import note
 from ..screen import Screen
@@ -59,8 +58,7 @@ class Custom(Source):
             choose_intrinsics(camera, fov_deg), read_screen(Path(screen)) if screen else None
         )
         self._rigs = default.for_rows(rows, table.parent)
-        if not self.already_cut:
-            finder_files(DETECTOR, MESH)  # Fetched here, and not by every worker at once.
+        self.finds_faces = not self.already_cut
 
     def __getstate__(self) -> dict[str, object]:
         """The source is sent with every shard, whose entries hold all that `load` needs."""
@@ -86,15 +84,9 @@ class Custom(Source):
     def load(self, entry: Entry) -> Frame | Crop:
         fields, rig_fields, mirrored = entry.annotation
         row, rig = LabelRow._make(fields), Rig.from_builtins(rig_fields)
-        try:
-            if row.source == row.image:
-                image = decode_photo(content := self.download.read(row.image))
-            else:
-                image = self._video_frame(row)
-                content = cv2.imencode(".bmp", image[..., ::-1])[1].tobytes()
-        except ValueError as error:
-            raise BadFile(UNDECODABLE, entry.source, str(error)) from None
-        photo = Photo(content, (image.shape[1], image.shape[0]), mirrored)
+        is_photo = row.source == row.image
+        photo, image = self.download.photo(row.image) if is_photo else self._video_frame(row)
+        photo = replace(photo, mirrored=mirrored)
         if row.normalized:
             return Crop(photo, row.crop_labels())
         try:
@@ -107,13 +99,15 @@ class Custom(Source):
             raise Filtered(str(reason)) from None
         return Frame(photo, row.labelled(face, rig.screen))
 
-    def _video_frame(self, row: LabelRow) -> Image:
+    def _video_frame(self, row: LabelRow) -> tuple[Photo, Image]:
         if self.download.stamp(row.image) is None:
             self.download.read(row.image)  # Raises the error that a missing image gets.
         try:
-            return row.video_frame(self.download.path)
-        except GazekitError as error:
-            raise ValueError(str(error)) from None
+            image = row.video_frame(self.download.path)
+        except (GazekitError, ValueError) as error:
+            raise BadFile(UNDECODABLE, row.source, str(error)) from None
+        content = cv2.imencode(".bmp", image[..., ::-1])[1].tobytes()
+        return Photo(content, (image.shape[1], image.shape[0])), image
 
 
 def _key(image: str, face_number: int) -> str:

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import IO, Any, Self, TypeVar
 
 from ..common.errors import GazekitError
-from ..images import Jpeg, jpeg_size_px
+from ..images import Image, Jpeg, Photo, decode_photo, jpeg_size_px
 
 T = TypeVar("T")
 
@@ -139,6 +139,15 @@ class RawStore(ABC):
             return Jpeg(content, jpeg_size_px(content))
         except ValueError as error:
             raise BadFile(UNDECODABLE, name, str(error)) from None
+
+    def photo(self, name: str) -> tuple[Photo, Image]:
+        """An image in any format, and its pixels."""
+        content = self.read(name)
+        try:
+            image = decode_photo(content)
+        except ValueError as error:
+            raise BadFile(UNDECODABLE, name, str(error)) from None
+        return Photo(content, (image.shape[1], image.shape[0])), image
 
     def lines(self, name: str) -> Iterator[tuple[str, str]]:
         """The location and the text of each line that is not blank, with `/` for backslashes."""

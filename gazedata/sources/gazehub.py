@@ -2,12 +2,12 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
 
 import numpy as np
 
-from ..camera import VIRTUAL_DISTANCE_MM
+from ..camera import VIRTUAL_DISTANCE_MM, Framing
 from ..common.errors import GazekitError
 from ..geometry import FloatArray, angles_to_gaze, rotation_from_vector
 from ..normalize import Labels
@@ -20,47 +20,14 @@ VECTOR_LENGTHS = {"2DGaze": 2, "3DHead": 3, "Rmat": 3, "Smat": 3}
 """`2DGaze` has the same signs in both datasets, which `3DGaze` has not."""
 
 
-class GazeHub(Source):
-    title = "GazeHub"
-    root_mark = r"Label/(p\d\d|train|val|test|unused)\.label"
-    layout = "the folders Image and Label, with files such as p00.label or train.label"
-    already_cut = True
+class LabelFiles(Source):
+    """What GazeHub's datasets have in common."""
 
-    def __init__(self, download: RawStore) -> None:
+    already_cut = is_benchmark = True
+
+    def __init__(self, download: RawStore, files: list[str]) -> None:
         super().__init__(download)
-        self._files = download.find(self.root_mark)
-        self._is_mpii = PurePosixPath(self._files[0]).name.startswith("p")
-        self.follows_evaluation_lists = self._is_mpii and all(
-            sum(1 for _ in self._rows(name)) == LISTED_SAMPLES for name in self._files
-        )
-        original = MPIIFaceGaze if self._is_mpii else Gaze360
-        self.title = f"{original.title} (GazeHub)"
-        self.family, self.licence = original.family, original.licence
-        self.framings = {"benchmark": original.framings["benchmark"]}
-
-    def unread(self) -> list[str]:
-        folders = [f"Image/{PurePosixPath(name).stem}" for name in self._files]
-        labels = self.download.unused_paths("Label", self._files)
-        return labels + self.download.unused_paths("Image", folders)
-
-    def comparability(self, preset: Preset) -> str | None:
-        return NOT_AS_PUBLISHED if self._is_mpii and not self.follows_evaluation_lists else None
-
-    def entries(self) -> Iterator[Entry | Skip]:
-        for name in self._files:
-            group = PurePosixPath(name).stem
-            is_present = self.download.has(f"Image/{group}")
-            split = next((split for split in SPLITS if split == group), None)
-            for place, row in self._rows(name):
-                source, key = f"Image/{row['Face']}", make_key(row["Face"].rpartition(".")[0])
-                subject = group if self._is_mpii else _recording(row["Origin"], place)
-                if group == "unused":
-                    yield Skip(source, "filtered", UNUSED_SPLIT, place)
-                elif not is_present and row["Face"].startswith(f"{group}/"):
-                    yield Skip(source, "filtered", ABSENT_SUBJECT, place)
-                else:
-                    used = {k: row[k] for k in (*VECTOR_LENGTHS, "WhichEye") if k in row}
-                    yield Entry(key, source, subject, group, place, used, split=split)
+        self.files = files
 
     def load(self, entry: Entry) -> Crop:
         row = entry.annotation
@@ -82,9 +49,13 @@ class GazeHub(Source):
             face_center_mm=center_mm,
             mirrored=side == "right",
         )
-        return Crop(self.download.jpeg(entry.source), labels)
+        is_jpeg = entry.source.lower().endswith((".jpg", ".jpeg"))
+        image = (
+            self.download.jpeg(entry.source) if is_jpeg else self.download.photo(entry.source)[0]
+        )
+        return Crop(image, labels)
 
-    def _rows(self, name: str) -> Iterator[tuple[str, dict[str, str]]]:
+    def rows(self, name: str, *needed: str) -> Iterator[tuple[str, dict[str, str]]]:
         lines = self.download.lines(name)
         start = list(itertools.islice(lines, 2))
         if len(start) < 2:
@@ -93,17 +64,61 @@ class GazeHub(Source):
             raise BadFile("no rows", name)
         place, first = start[0]
         header = first.split()
-        needed = ("Face", "2DGaze", "WhichEye" if self._is_mpii else "Origin")
         if missing := [column for column in needed if column not in header]:
             raise GazekitError(
                 f"{place}: the header has no column {missing[0]}. Of GazeHub's datasets, gazekit "
-                "reads the faces of MPIIFaceGaze and Gaze360."
+                "reads the faces of MPIIFaceGaze, Gaze360, EYEDIAP and RT-GENE."
             )
         for place, line in itertools.chain(start[1:], lines):
             fields = line.split()
             if len(fields) != len(header):
                 raise BadFile(f"{len(fields)} fields where the header has {len(header)}", place)
             yield place, dict(zip(header, fields, strict=True))
+
+
+class GazeHub(LabelFiles):
+    title, family, licence = "GazeHub", "", ""
+    framings: Mapping[Preset, Framing] = {}
+    """These four become those of the dataset that the files hold."""
+    root_mark = r"Label/(p\d\d|train|val|test|unused)\.label"
+    layout = "the folders Image and Label, with files such as p00.label or train.label"
+
+    def __init__(self, download: RawStore) -> None:
+        super().__init__(download, download.find(self.root_mark))
+        self._is_mpii = PurePosixPath(self.files[0]).name.startswith("p")
+        self.follows_evaluation_lists = self._is_mpii and all(
+            sum(1 for _ in self.rows(name)) == LISTED_SAMPLES for name in self.files
+        )
+        original = MPIIFaceGaze if self._is_mpii else Gaze360
+        self.title = f"{original.title} (GazeHub)"
+        self.family, self.licence = original.family, original.licence
+        self.framings = {"benchmark": original.framings["benchmark"]}
+
+    def unread(self) -> list[str]:
+        folders = [f"Image/{PurePosixPath(name).stem}" for name in self.files]
+        labels = self.download.unused_paths("Label", self.files)
+        return labels + self.download.unused_paths("Image", folders)
+
+    def comparability(self, preset: Preset) -> str | None:
+        return NOT_AS_PUBLISHED if self._is_mpii and not self.follows_evaluation_lists else None
+
+    def entries(self) -> Iterator[Entry | Skip]:
+        for name in self.files:
+            group = PurePosixPath(name).stem
+            is_present = self.download.has(f"Image/{group}")
+            split = next((split for split in SPLITS if split == group), None)
+            for place, row in self.rows(
+                name, "Face", "2DGaze", "WhichEye" if self._is_mpii else "Origin"
+            ):
+                source, key = f"Image/{row['Face']}", make_key(row["Face"].rpartition(".")[0])
+                subject = group if self._is_mpii else _recording(row["Origin"], place)
+                if group == "unused":
+                    yield Skip(source, "filtered", UNUSED_SPLIT, place)
+                elif not is_present and row["Face"].startswith(f"{group}/"):
+                    yield Skip(source, "filtered", ABSENT_SUBJECT, place)
+                else:
+                    used = {k: row[k] for k in (*VECTOR_LENGTHS, "WhichEye") if k in row}
+                    yield Entry(key, source, subject, group, place, used, split=split)
 
 
 def _recording(origin: str, place: str) -> str:

@@ -115,6 +115,7 @@ def score(
         constant_mae_deg=None
         if is_gaze
         else metrics.euler_mae_deg(task.mean(labels)[None], labels),
+        angle_errors_deg=None if is_gaze else metrics.euler_errors_deg(predicted, labels),
         role=selection.role,
         split=selection.split,
         subsets=metrics.by_subset(subsets, stored, errors_deg, baseline_deg),

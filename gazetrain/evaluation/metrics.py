@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from statistics import fmean
 
 import numpy as np
 
@@ -20,10 +21,15 @@ def head_columns(faces: Sequence[Labels]) -> Predictions:
     return HEAD_POSE.columns("head", rotations.astype(np.float64))
 
 
-def euler_mae_deg(first: FloatArray, second: FloatArray) -> float:
-    """The head-pose field's measure: the mean absolute difference of the three Euler angles."""
+def euler_errors_deg(first: FloatArray, second: FloatArray) -> dict[str, float]:
+    """The head-pose field's measure: the mean absolute difference of each Euler angle."""
     difference_rad = np.stack(rotation_to_euler(first)) - np.stack(rotation_to_euler(second))
-    return float(np.degrees(np.abs(wrap_rad(difference_rad)).mean()))
+    pitch, yaw, roll = np.degrees(np.abs(wrap_rad(difference_rad)).mean(1)).tolist()
+    return {"yaw": yaw, "pitch": pitch, "roll": roll}
+
+
+def euler_mae_deg(first: FloatArray, second: FloatArray) -> float:
+    return fmean(euler_errors_deg(first, second).values())
 
 
 def by_subject(subjects: np.ndarray, errors: FloatArray, baseline: FloatArray) -> tuple[Score, ...]:

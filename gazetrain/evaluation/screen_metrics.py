@@ -23,6 +23,7 @@ DRAWS = 20
 def screen_score(shards: Shards, indices: Indices, predicted: FloatArray) -> ScreenScore | None:
     """Of predictions in the shards' own label convention. None if no ray meets a known screen."""
     manifest, framing, distances_mm = shards.manifest, shards.manifest.settings.framing, []
+    targets_mm = []
     if not manifest.screens:
         return None
     for position, prediction in zip(indices.tolist(), predicted, strict=True):
@@ -34,11 +35,14 @@ def screen_score(shards: Shards, indices: Indices, predicted: FloatArray) -> Scr
             target_mm, point_mm = screen.hit_mm(labels.face_center_mm, gazes)
             if np.isfinite(target_mm).all():
                 distances_mm.append(np.linalg.norm(point_mm - target_mm))
+                targets_mm.append(screen.in_camera_mm(target_mm))
     met_mm = np.array(distances_mm)[np.isfinite(distances_mm)]
     if not len(met_mm):
         return None
     misses = len(distances_mm) - len(met_mm)
-    return ScreenScore(len(met_mm), float(met_mm.mean()), float(np.median(met_mm)), misses)
+    baseline_mm = float(np.linalg.norm(targets_mm - np.mean(targets_mm, axis=0), axis=1).mean())
+    errors_mm = float(met_mm.mean()), float(np.median(met_mm))
+    return ScreenScore(len(met_mm), *errors_mm, misses, baseline_mm)
 
 
 def calibrated_score(

@@ -43,7 +43,7 @@ def export(run: Run | str | Path, file: str | Path) -> Exported:
     """Write an ONNX file with a dynamic batch and uint8 input, and its `ModelMetadata`."""
     path = Path(file)
     if path.suffix.lower() != ".onnx":
-        raise UsageError(f"{path} must end in .onnx.")
+        raise UsageError(f"{path} must end in .onnx, or name a folder with no suffix.")
     require_replaceable(path, ONNX_FILE)
     try:
         import onnxscript  # noqa: F401

@@ -12,6 +12,7 @@ from .eye_band import EyeBandConfig
 from .eye_net import EyeNetConfig
 from .folding import folded
 from .gazetr import GazeTRConvConfig, GazeTRHybridConfig, GazeTRPureConfig
+from .gazetr_screen import GazeTRScreenConfig
 from .head_pose import HeadPoseConfig
 from .l2cs import L2CSConfig
 from .losses import LOSSES
@@ -39,6 +40,7 @@ MODELS: dict[str, ModelConfig] = {
     "gazetr-hybrid": GazeTRHybridConfig(),
     "gazetr-pure": GazeTRPureConfig(),
     "gazetr-conv": GazeTRConvConfig(),
+    "gazetr-screen": GazeTRScreenConfig(),
     "dilated-net": DilatedNetConfig(),
     "l2cs": L2CSConfig(),
 }

@@ -2,19 +2,17 @@
 
 import hashlib
 import shlex
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from gazedata.common.errors import GazekitError, counted
+from gazedata.common.errors import GazekitError
 from gazedata.shards.manifest import Dataset
 from gazedata.sources import has_two_gaze_conventions
 
-from ..config import Recipe
-from ..models import find_model
 from ..runs.folds import PLAN_NAME, open_crossval
 from ..runs.run import RECORD_NAME, Run, open_run
 from ..runs.scores import Evaluation, Predictions, current_evaluations, saved_evaluations
@@ -75,6 +73,8 @@ class Experiment:
     predictions: Predictions
     """Those of all the evaluations, end to end."""
     protocol: Protocol
+    name: str = ""
+    """The user's own, if they gave one."""
 
     @property
     def run(self) -> Run:
@@ -96,11 +96,14 @@ class Experiment:
         return list(dict.fromkeys(e.dataset for e in exposures if e.role == "trained"))
 
 
-def read_experiments(paths: Iterable[Path]) -> list[list[Experiment]]:
+def read_experiments(
+    paths: Iterable[Path], names: Mapping[Path, str] | None = None
+) -> list[list[Experiment]]:
     """A list for each protocol, in the order given. Seeds of one setting are one experiment."""
     groups: dict[Protocol, list[Experiment]] = {}
     for path in {path.resolve(): path for path in paths}.values():
-        for experiment in _experiments_in(path):
+        for unnamed in _experiments_in(path):
+            experiment = replace(unnamed, name=(names or {}).get(path, ""))
             group = groups.setdefault(experiment.protocol, [])
             twin = next((n for n, e in enumerate(group) if _differ_by_seed(e, experiment)), None)
             if twin is None:
@@ -109,9 +112,9 @@ def read_experiments(paths: Iterable[Path]) -> list[list[Experiment]]:
                 first = group[twin]
                 evaluations = first.evaluations + experiment.evaluations
                 folders = first.folders + experiment.folders
-                group[twin] = _experiment(
-                    folders, evaluations, first.protocol.folds, first.protocol.planned_subjects
-                )
+                plan = first.protocol.folds, first.protocol.planned_subjects
+                merged = _experiment(folders, evaluations, *plan)
+                group[twin] = replace(merged, name=first.name or experiment.name)
     return list(groups.values())
 
 
@@ -155,7 +158,8 @@ def _differ_by_seed(one: Experiment, other: Experiment) -> bool:
         (replace(e.run.settings, seed=0), e.evaluations[0].scores.shards_checksum)
         for e in (one, other)
     )
-    return first == second and set(one.seeds).isdisjoint(other.seeds)
+    is_named_apart = one.name and other.name and one.name != other.name
+    return first == second and not is_named_apart and set(one.seeds).isdisjoint(other.seeds)
 
 
 def _experiment(
@@ -191,60 +195,3 @@ def _experiment(
         samples_checksum=sha256.hexdigest()[:16],
     )
     return Experiment(folders, tuple(evaluations), predictions, protocol)
-
-
-def distinct_names(experiments: Sequence[Experiment]) -> list[str]:
-    options = list(
-        dict.fromkeys(key for experiment in experiments for key in _changed_options(experiment))
-    )
-    names = list(map(_model_name, experiments))
-    for words in zip(*(_traits(experiment, options) for experiment in experiments), strict=True):
-        named = list(zip(names, words, strict=True))
-        names = [
-            f"{name}, {word}" if word and any(n == name and w != word for n, w in named) else name
-            for name, word in named
-        ]
-    return names
-
-
-def _model_name(experiment: Experiment) -> str:
-    settings = experiment.run.settings
-    if settings.known_config is None:
-        return settings.model
-    has_lost_head = bool(find_model(settings.model).head_branch and not settings.config.head_branch)
-    return settings.model + ", no head" * has_lost_head
-
-
-def _changed_options(experiment: Experiment) -> dict[str, object]:
-    settings = experiment.run.settings
-    default = asdict(find_model(settings.model)) if settings.known_config else {}
-    return {k: value for k, value in settings.model_options.items() if value != default.get(k)}
-
-
-def _recipe_values(recipe: Recipe | None) -> dict[str, object]:
-    """Every key that `--set` can change. Imported weights have those of any recipe."""
-    values = asdict(recipe or Recipe(1, 2, 1))
-    augmentation = values.pop("augmentation")
-    return values | augmentation
-
-
-def _traits(experiment: Experiment, options: Sequence[str]) -> list[str]:
-    """The most telling first, down to those that no two experiments share."""
-    settings, origins = experiment.run.settings, experiment.run.record.origins
-    changed, recipe = _changed_options(experiment), settings.recipe
-    head, init = (Path(origins.get(role, "none")).name for role in ("head", "init"))
-    return [
-        *(f"{key} {changed[key]}" if key in changed else "" for key in options),
-        f"{settings.recipe_name} recipe",
-        f"{settings.framing.size_px} px",
-        f"head {head}",
-        "" if init == "none" else f"from {init}",
-        " + ".join(map(str, experiment.trained_on)),
-        counted(recipe.epochs, "epoch") if recipe else "",
-        f"batch {recipe.batch_size}" if recipe else "",
-        f"learning rate {recipe.lr:g}" if recipe else "",
-        *(f"{key} {value}" for key, value in _recipe_values(recipe).items()),
-        experiment.folders[0].resolve().name,
-        str(experiment.folders[0]),
-        experiment.evaluations[0].folder.name,
-    ]

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import fields
 
 from gazedata.pages import Block, Facts, Note, Page, Paragraph, Table
-from gazedata.pages.blocks import format_table, format_value
+from gazedata.pages.blocks import format_table, format_value, is_best
 
 from ..models.cost import Cost
+from .matrix import Matrix
 from .results import Benchmark
 
 Sheet = tuple[list[str], list[list[object]]]
@@ -22,7 +23,7 @@ def _results(benchmarks: Sequence[Benchmark]) -> Sheet:
     plain += ["finished_runs", "planned_runs", "size_px"]
     costs = [field.name for field in fields(Cost)]
     header = [*_BENCHMARK, "name", "subjects", "samples", "seeds", *plain, *_INTERVAL, *costs]
-    header.append("failure")
+    header += ["failure", "trained_on", "screen_error_mm"]
     return header, [
         [
             *_named(b),
@@ -30,7 +31,7 @@ def _results(benchmarks: Sequence[Benchmark]) -> Sheet:
             *(getattr(result, name) for name in plain),
             *(result.interval_deg or _NO_INTERVAL),
             *(getattr(result.cost, name, None) for name in costs),
-            result.failure,
+            *(result.failure, result.trained_on, result.screen_error_mm),
         ]
         for b in benchmarks
         for result in b.results
@@ -55,6 +56,15 @@ def _differences(benchmarks: Sequence[Benchmark]) -> Sheet:
     ]
 
 
+def matrix_sheet(matrices: Sequence[Matrix]) -> Sheet:
+    return ["name", "trained_on", "test_set", "mean_error_deg", "seed_sd_deg"], [
+        [row.name, row.trained_on, *cell]
+        for matrix in matrices
+        for row in matrix.rows
+        for cell in zip(matrix.columns, row.errors_deg, row.seed_sds_deg, strict=True)
+    ]
+
+
 def _named(benchmark: Benchmark) -> tuple[str, str]:
     return benchmark.protocol.title, benchmark.protocol.samples_checksum
 
@@ -62,7 +72,7 @@ def _named(benchmark: Benchmark) -> tuple[str, str]:
 SHEETS = {"results.csv": _results, "subjects.csv": _subjects, "differences.csv": _differences}
 
 
-WRAPPED_FROM_CHARACTERS = 60
+WRAPPED_FROM_CHARACTERS = 30
 # tabulate's own escaping misses brackets, which LaTeX takes for options after a row's end.
 _LATEX = str.maketrans(
     {sign: f"\\{sign}" for sign in "#$%&_{}"}
@@ -75,6 +85,7 @@ _LATEX = str.maketrans(
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
         "…": r"\dots{}",
+        "±": r"$\pm$",
     }
 )
 
@@ -115,24 +126,26 @@ def _markdown_block(block: Block) -> str:
 
 
 def _markdown(value: object) -> str:
-    return re.sub(r"[\\`*_\[\]|#~$]", r"\\\g<0>", html.escape(_one_line(value), quote=False))
+    text = re.sub(r"[\\`*_\[\]|#~$]", r"\\\g<0>", html.escape(_one_line(value), quote=False))
+    return f"**{text}**" if is_best(value) else text
 
 
-def to_latex(table: Table, subject: str) -> str:
+def to_latex(table: Table, subject: str = "") -> str:
     """A float for booktabs. It will be pasted alone, so its caption names its `subject`."""
     header, *rows = format_table(table, "latex_raw", _latex).splitlines()[2:-2]
     columns = "".join(map(_latex_column, zip(*table.rows, strict=True), table.is_numeric))
-    caption = f"{_latex(table.caption)} Data: {_latex(subject)}."
+    caption = _latex(table.caption) + f" Data: {_latex(subject)}." * bool(subject)
     return _LATEX_FLOAT % (caption, columns, header, "\n".join(rows[1:]))
 
 
 def _latex_column(cells: Sequence[object], is_numeric: bool) -> str:
     is_long = any(len(_one_line(cell)) >= WRAPPED_FROM_CHARACTERS for cell in cells)
-    return "r" if is_numeric else r"p{0.3\linewidth}" if is_long else "l"
+    return "r" if is_numeric else r"p{0.22\linewidth}" if is_long else "l"
 
 
 def _latex(value: object) -> str:
-    return re.sub(r"(?<!\S)-(?=\d)", "$-$", _one_line(value).translate(_LATEX))
+    text = re.sub(r"(?<!\S)-(?=\d)", "$-$", _one_line(value).translate(_LATEX))
+    return rf"\textbf{{{text}}}" if is_best(value) else text
 
 
 def _one_line(value: object) -> str:

@@ -26,6 +26,7 @@ from ..runs.scores import REPORT_NAME, Evaluation, Predictions, Score, Scores
 from ..tasks import GAZE, HEAD_POSE
 from . import charts, tables
 from .experiments import Experiment
+from .matrix import Matrix
 from .published import LITERATURE
 from .results import RESAMPLES, Benchmark, ExperimentResult
 
@@ -105,6 +106,7 @@ def _headline(scores: Scores) -> dict[str, object]:
     }
     if scores.mae_deg is not None:
         figures["Euler MAE"] = scores.mae_deg
+    figures |= {name.title(): value for name, value in (scores.angle_errors_deg or {}).items()}
     degrees: dict[str, object] = {name: f"{value:.2f}°" for name, value in figures.items()}
     return degrees | {"Samples": scores.samples, "Subjects": len(scores.subjects)}
 
@@ -146,15 +148,20 @@ ShardFinder = Callable[[str, str], Shards | None]
 
 
 def comparison_page(
-    benchmarks: Sequence[Benchmark], groups: Sequence[Sequence[Experiment]]
+    benchmarks: Sequence[Benchmark],
+    groups: Sequence[Sequence[Experiment]],
+    matrices: Sequence[Matrix],
 ) -> Page:
-    find = functools.cache(_unchanged_shards)  # Checking shards reads all their bytes.
+    find = functools.cache(unchanged_shards)  # Checking shards reads all their bytes.
     parts = [_sections(*pair, find) for pair in zip(benchmarks, groups, strict=True)]
     names = [result.name for benchmark in benchmarks for result in benchmark.results]
     title = f"Results of {names[0]}" if len(set(names)) == 1 else "Comparison of models"
     if len(benchmarks) == 1:
         return Page(title, f"On {benchmarks[0].protocol.title}.", parts[0])
-    sections = [Section("", [Note(APART)])]
+    sections = [
+        Section("Across datasets", [m.table() for m in matrices]),
+        Section("", [Note(APART)]),
+    ]
     for number, (benchmark, own) in enumerate(zip(benchmarks, parts, strict=True), start=1):
         blocks = [block for section in own for block in section.blocks]
         sections.append(Section(f"Set {number}: {benchmark.protocol.title}", blocks))
@@ -170,11 +177,14 @@ def _sections(
     headline = Facts(_benchmark_headline(benchmark), headline=True)
     return [
         Section("", [*map(Note, benchmark.failures), headline, *map(Note, benchmark.notes)]),
-        Section("Errors", errors),
+        Section("Errors", [*errors, *charts.cumulative(benchmark, experiments)]),
         Section("Differences", [*tables.head_ablation(benchmark), *tables.differences(benchmark)]),
         Section("Subjects", [*charts.by_subject(benchmark), *tables.subjects(benchmark)]),
         Section("Cost", [*tables.costs(benchmark), *charts.by_cost(benchmark)]),
-        Section("Angles", charts.by_angle(benchmark, experiments)),
+        Section(
+            "Angles",
+            [*charts.by_angle(benchmark, experiments), *charts.error_maps(benchmark, experiments)],
+        ),
         Section("Training", charts.training_curves(runs)),
         Section("The largest errors", [_worst_faces(*pair, find) for pair in named]),
         Section("Protocol", [Facts(_protocol_facts(benchmark))]),
@@ -188,6 +198,7 @@ def _benchmark_headline(benchmark: Benchmark) -> dict[str, object]:
     return {
         label: f"{best.mean_error_deg:.2f}°",
         "Mean baseline": f"{best.constant_error_deg:.2f}°",
+        **{name.title(): f"{value:.2f}°" for name, value in best.angle_errors_deg.items()},
         "Subjects": protocol.subjects,
         "Samples": protocol.samples,
     }
@@ -219,7 +230,7 @@ def _worst_faces(result: ExperimentResult, experiment: Experiment, find: ShardFi
     return Paragraph(f"No faces for {result.name}: {location} has moved or changed.")
 
 
-def _unchanged_shards(location: str, checksum: str) -> Shards | None:
+def unchanged_shards(location: str, checksum: str) -> Shards | None:
     try:
         shards = open_shards(location, offline=True)  # A recorded URL has no credentials.
     except (GazekitError, OSError):

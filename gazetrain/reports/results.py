@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean, stdev
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,8 +15,12 @@ from gazedata.geometry import FloatArray
 from ..models.cost import Cost, known_cost
 from ..runs.run import failure
 from ..runs.scores import Score
-from .experiments import Experiment, Protocol, distinct_names
+from .experiments import Experiment, Protocol
+from .names import distinct_names, training_data
 from .published import Published, published_figures
+
+if TYPE_CHECKING:
+    from .matrix import Matrix
 
 FEW_SUBJECTS, RESAMPLES = 10, 10_000
 
@@ -45,6 +50,10 @@ class ExperimentResult:
     subsets: tuple[Score, ...]
     failure: str | None
     """A sentence, if the model has not clearly beaten the mean baseline."""
+    trained_on: str
+    screen_error_mm: float | None
+    angle_errors_deg: dict[str, float]
+    """For head pose, by the angle's name."""
 
     @property
     def has_head_trunk(self) -> bool:
@@ -83,6 +92,8 @@ class Benchmark:
 class Comparison:
     folder: Path
     benchmarks: tuple[Benchmark, ...]
+    matrices: tuple["Matrix", ...] = ()
+    """One for each task that has several test sets."""
 
 
 def summarize(experiments: Sequence[Experiment]) -> Benchmark:
@@ -119,11 +130,18 @@ def _result(experiment: Experiment, name: str) -> ExperimentResult:
         if len(own) == len(subjects):
             seed_errors_deg[seed] = fmean(_errors_deg(own), _weights(experiment, own))
     maes_deg = [each.mae_deg for each in scores if each.mae_deg is not None]
+    screens_mm = [each.screen.mean_error_mm for each in scores if each.screen]
     error_deg = fmean(_errors_deg(subjects), weights)
     baseline_deg = fmean([score.constant_error_deg for score in subjects], weights)
     return ExperimentResult(
         failure=failure(error_deg, baseline_deg, str(experiment.protocol.dataset)),
         name=name,
+        trained_on=training_data(experiment),
+        screen_error_mm=fmean(screens_mm) if len(screens_mm) == len(scores) else None,
+        angle_errors_deg={
+            angle: fmean((each.angle_errors_deg or {})[angle] for each in scores)
+            for angle in min((each.angle_errors_deg or {} for each in scores), key=len)
+        },
         folders=tuple(map(str, experiment.folders)),
         mean_error_deg=error_deg,
         interval_deg=bootstrap_interval(_errors_deg(subjects), weights),

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from gazedata.pages import Table
-from gazedata.pages.blocks import format_value
+from gazedata.pages.blocks import Measure, format_value
 
 from ..tasks import TASKS
 from .results import Benchmark, ExperimentResult, Interval
@@ -21,15 +21,23 @@ def all_tables(benchmark: Benchmark) -> list[Table]:
 def errors(benchmark: Benchmark) -> list[Table]:
     protocol = benchmark.protocol
     has_seeds = any(len(result.seeds) > 1 for result in benchmark.results)
+    errors_deg = [result.mean_error_deg for result in benchmark.results]
+    best_deg = min(errors_deg) if len(errors_deg) > 1 else None
     rows = [
         {
-            "Model": result.name,
+            "Model": result.name.removesuffix(f", on {result.trained_on}"),
+            "Trained on": result.trained_on,
             "Against the baseline": result.failure and "FAILED",
-            "Error": result.mean_error_deg,
+            "Error": Measure(
+                result.mean_error_deg, result.seed_sd_deg, result.mean_error_deg == best_deg
+            ),
             "95% interval": _span(result.interval_deg),
             "Euler MAE": result.mae_deg,
+            **{
+                name.title(): result.angle_errors_deg.get(name) for name in ("yaw", "pitch", "roll")
+            },
+            "Screen, mm": result.screen_error_mm,
             "Seeds": len(result.seeds) if has_seeds else None,
-            "SD over seeds": result.seed_sd_deg,
             "Folds": protocol.folds and f"{result.finished_runs} of {result.planned_runs}",
         }
         for result in benchmark.results
@@ -40,6 +48,7 @@ def errors(benchmark: Benchmark) -> list[Table]:
         f"The {kind} {protocol.role} error in degrees: the mean of the "
         f"{'folds' if protocol.leaves_one_out else 'subjects' if protocol.folds else 'samples'}"
         f"{', with a bootstrap interval over subjects' * (protocol.subjects > 1)}."
+        f"{' After ± stands the standard deviation over seeds.' * has_seeds}"
     )
     return _table([*rows, constant], caption)
 

@@ -18,10 +18,10 @@ def open_model_run(run: RunLocation) -> Run:
     """A run, or "builtin", which is written to `BUILTIN_RUN` unless it is there."""
     if isinstance(run, Run):
         return run
-    return _builtin_run(BUILTIN_RUN) if is_builtin(run) else open_run(run)
+    return builtin_run(BUILTIN_RUN) if is_builtin(run) else open_run(run)
 
 
-def _builtin_run(folder: Path) -> Run:
+def builtin_run(folder: Path) -> Run:
     config, init = find_model(BUILTIN_MODEL), f"{BUILTIN} {builtin_checksum()[:16]}"
     settings = Settings(BUILTIN_MODEL, asdict(config), "normalized", FRAMING, BUILTIN, init=init)
     with lock_output_dir(folder, RECORD_NAME):

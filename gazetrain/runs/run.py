@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import shlex
 import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -139,6 +140,20 @@ class Record:
     """The names of the options that were given, and so did not come from defaults."""
     cost: Cost | None = None
     """Stored for a model that `compare` may be unable to build."""
+
+    @property
+    def short_origins(self) -> dict[str, str]:
+        """Of each folder, file or address, only its last name."""
+
+        def last(location: str) -> str:
+            return location.replace("\\", "/").rstrip("/").rpartition("/")[2]
+
+        return {
+            role: shlex.join(map(last, shlex.split(text)))
+            if role == "plugins"
+            else ", ".join(map(last, text.split(", ")))
+            for role, text in self.origins.items()
+        }
 
 
 @dataclass(frozen=True)

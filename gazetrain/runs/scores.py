@@ -43,12 +43,17 @@ class ScreenScore:
     median_error_mm: float
     misses: int
     """Those whose predicted ray leads away from the screen's plane."""
+    baseline_error_mm: float | None = None
+    """That of always predicting the mean of the true points, in the camera's frame."""
 
     def __str__(self) -> str:
         misses = f"; {self.misses:,} more never meet its plane" if self.misses else ""
+        baseline = (
+            f" (mean baseline: {self.baseline_error_mm:.1f})" if self.baseline_error_mm else ""
+        )
         return (
             f"On the screen: {self.mean_error_mm:.1f} mm, median {self.median_error_mm:.1f}, "
-            f"over {self.samples:,} samples{misses}"
+            f"over {self.samples:,} samples{misses}{baseline}"
         )
 
 
@@ -119,6 +124,8 @@ class Scores:
     gaze_labels: str | None = None
     """The convention of the scored labels. None in files whose labels follow the model's."""
     uncertainty: UncertaintyScore | None = None
+    angle_errors_deg: dict[str, float] | None = None
+    """For head pose, the mean absolute errors of the yaw, the pitch and the roll."""
 
     @property
     def failure(self) -> str | None:

@@ -1,5 +1,6 @@
 """Cross-validation by subject: every fold in one call, each a run of its own."""
 
+import itertools
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -10,6 +11,7 @@ from gazedata.common.files import lock_output_dir
 from gazedata.common.serialization import digest
 from gazedata.progress import note
 from gazedata.shards.index import Shards, fetch_shards
+from gazedata.sources import source_of
 
 from ..config import RuntimeConfig, TrainConfig, TrainingOptions, checked_seed
 from ..data.splits import Splitter, labelled, select
@@ -42,8 +44,9 @@ def crossval(
 ) -> Comparison:
     """Train and score one run for each subject of the first of `shards`, and write the report.
 
-    With `k`, there are that many folds of whole subjects instead. Any further shards only add
-    training data. `folds` picks some, by name or by number from 0, so that several jobs can share
+    EYEDIAP and RT-GENE have their published folds instead and, with `k`, any dataset has that many
+    folds of whole subjects. Any further shards only add training data.
+    `folds` picks some, by name or by number from 0, so that several jobs can share
     `out`. Without `patience`, each fold keeps its last epoch. A finished one is never repeated.
     Under torchrun, each rank takes whole folds. The other arguments are those of `train`.
     """
@@ -52,7 +55,10 @@ def crossval(
     config = TrainConfig.of(options, model=model, head=head)
     datasets, folder = open_all(shards), Path(out)
     subjects = _fold_subjects(datasets[0])
-    groups = {} if k is None else _groups(subjects, k)
+    groups = _published_groups(datasets[0], subjects) if k is None else _groups(subjects, k)
+    # RT-GENE sets people aside to validate all its folds.
+    has_validation = k is None and bool(groups) and bool(datasets[0].of_split("val").any())
+    subjects = sorted(itertools.chain(*groups.values())) or subjects
     all_folds = groups or {subject: (subject,) for subject in subjects}
     wanted = [folds] if isinstance(folds, str) else folds
     chosen = dict.fromkeys(_pick(str(fold), list(all_folds), datasets[0]) for fold in wanted)
@@ -88,7 +94,7 @@ def crossval(
 
     for number, (seed, fold) in enumerate(mine, start=1):
         note(f"Fold {number} of {len(mine)}: {fold}, seed {seed}")
-        split = splitter.split(all_folds[fold], validate=recipe.needs_validation)
+        split = splitter.split(all_folds[fold], validate=has_validation or recipe.needs_validation)
         run = job.fit(study.fold_folder(seed, fold), split.sampled(recipe.data_fraction), seed)
         evaluation = fold_evaluation(run, plan.shards_checksum)
         evaluation = evaluation or _score(run, datasets[0], config.runtime, alone)
@@ -109,6 +115,14 @@ def _fold_subjects(shards: Shards) -> list[str]:
             "outside any test split. Normalize more subjects."
         )
     return subjects
+
+
+def _published_groups(shards: Shards, subjects: list[str]) -> dict[str, tuple[str, ...]]:
+    """None for a dataset whose tables leave one person out, or of which only one fold is here."""
+    folds = enumerate(source_of(shards.manifest.dataset.family).published_folds)
+    present = {f"fold-{n}": tuple(sorted(set(names) & set(subjects))) for n, names in folds}
+    groups = {fold: names for fold, names in present.items() if names}
+    return groups if len(groups) > 1 else {}
 
 
 def _groups(subjects: list[str], k: int) -> dict[str, tuple[str, ...]]:

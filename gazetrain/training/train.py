@@ -36,7 +36,7 @@ def pretrain_head(
 ) -> Run:
     """Train a head-pose model, whose trunk can then be a gaze model's head branch.
 
-    `shards` is by default the one folder of 300W-LP or AFLW2000 shards at or just below the working
+    `shards` is by default the one folder of a head-pose dataset at or just below the working
     directory. `init` is "imagenet", "none" or a head-pose run. Validation is as in `train`.
     """
     config = TrainConfig.of(options, trunk=trunk)
@@ -132,8 +132,8 @@ def _find_head_pose_shards() -> Path:
         )
     if not found:
         raise UsageError(
-            "pretrain-head needs shards of 300W-LP or AFLW2000, and there are none in this folder "
-            "or the two levels below it. Name them with --shards, or make them first: "
+            "pretrain-head needs shards of 300W-LP, AFLW2000 or BIWI, and there are none in this "
+            "folder or the two levels below it. Name them with --shards, or make them first: "
             "gazekit normalize 300wlp 300W_LP/ shards/300wlp"
         )
     note(f"Using the head-pose shards in {found[0]}")

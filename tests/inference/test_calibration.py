@@ -166,7 +166,8 @@ def test_the_command_writes_a_file_for_that_model_alone(finder, gaze_run, people
     (face,) = json.loads(run(*predict, out).stdout)["faces"]
     (plain,) = json.loads(run(*predict[:-1]).stdout)["faces"]
     after, before = angle_between_deg(np.array([face["gaze"], plain["gaze"]]), SHOTS[0].scene.gaze)
-    assert after / before == pytest.approx(1 - TRUST_IN_ONE, abs=0.03)
+    bias_squared = max(4**2, before**2 / 2 - 3**2)  # A large miss is taken for a large bias.
+    assert after / before == pytest.approx(3**2 / (bias_squared + 3**2), abs=0.03)
     with pytest.raises(GazekitError, match="another model"):
         read_correction(out, Stub().metadata)
     assert "damaged" in run(*predict, table, status=1).stderr

@@ -8,7 +8,7 @@ import pytest
 
 from gazedata import Framing, normalize_dataset, open_shards
 from gazedata.camera import CalibratedCamera
-from gazedata.faces import find_faces, locate
+from gazedata.faces import builtin, find_faces, locate
 from gazedata.geometry import angle_between_deg, rotation_between_deg, unit
 from gazedata.images import read_photo
 from gazedata.normalize import frame_faces, normalize_faces
@@ -29,6 +29,13 @@ FRAMINGS = {
 }
 every_preset = pytest.mark.parametrize("preset", ["normalized", "benchmark"])
 every_framing = pytest.mark.parametrize("framing", FRAMINGS.values(), ids=FRAMINGS)
+
+
+@pytest.fixture(autouse=True)
+def open_eyes(monkeypatch):
+    """Also in a blank image."""
+    read_eyes = builtin.read_eyes
+    monkeypatch.setattr(builtin, "read_eyes", lambda *a: read_eyes(*a)._replace(eyes="open"))
 
 
 def scenes_all_over_the_frame():

@@ -9,15 +9,18 @@ from torch import nn
 from torch.testing import assert_close
 
 from gazedata.common.errors import UsageError
+from gazetrain.batch import trial_arrays
 from gazetrain.models import MODELS, folded
 from gazetrain.models.base import Faces, GazeEstimate
 
 SIDE_PX = 64
+INPUTS = ("eye_landmarks", "face_center_mm", "camera_to_normalized", "head_rotation")
 SMALLER = {
     "three-branch": {"head_trunk": "resnet18"},
     "three-branch-small": {"head_trunk": "none", "fuse_hidden": 64},
     "mobile-former": {"layout": "52M"},
     "gazetr-hybrid": {"layers": 2},
+    "gazetr-screen": {"layers": 2},
     "gazetr-pure": {"layers": 2, "heads": 4, "width": 32, "mlp_width": 64},
     "l2cs": {"trunk": "resnet18", "bins": 28, "bin_width_deg": 3.0, "input_px": 32},
 }
@@ -35,7 +38,9 @@ def faces():
     for number, image in enumerate(images):  # An iris in another place on each face.
         image[19:24, 11 + 4 * number : 16 + 4 * number] = 0
         image[19:24, 41 + 4 * number : 46 + 4 * number] = 0
-    return Faces(images, SIDE_PX * torch.tensor([[0.3, 0.4], [0.7, 0.4]]).repeat(3, 1, 1))
+    eyes_px = SIDE_PX * torch.tensor([[0.3, 0.4], [0.7, 0.4]]).repeat(3, 1, 1)
+    fields = trial_arrays(1, SIDE_PX, INPUTS)  # The same for all, so only the pixels tell.
+    return Faces(images, eyes_px, **{k: torch.tensor(fields[k].repeat(3, 0)) for k in INPUTS})
 
 
 def build(name, side_px=SIDE_PX):
@@ -88,17 +93,18 @@ def test_autocast_gives_float32_angles_close_to_the_exact_ones(name, faces):
 
 @pytest.mark.parametrize("name", ["three-branch-small", "gazetr-hybrid", "dilated-net", "l2cs"])
 def test_exports_as_one_graph_for_any_batch_size(name, faces):
-    model, inputs = folded(build(name), SIDE_PX), tuple(vars(faces).values())
+    model, inputs = folded(build(name), SIDE_PX), (faces.images, faces.eye_centers_px)
     batch = {0: torch.export.Dim.AUTO}
     exported = torch.export.export(model, inputs, dynamic_shapes=(batch, (batch,))).module()
     assert_close(exported(*(x[:2] for x in inputs)), model(*inputs)[:2])
 
 
 @every_model
-def test_takes_any_side_divisible_by_32(name):
+def test_takes_any_side_divisible_by_32(name, faces):
     with torch.device("meta"):
-        images = torch.empty(2, 96, 96, 3, dtype=torch.uint8)
-        assert build(name, 96)(images, torch.empty(2, 2, 2)).shape == (2, 3)
+        images = torch.empty(3, 96, 96, 3, dtype=torch.uint8)
+        batch = faces.map(lambda tensor: tensor.to("meta")).replace(images=images)
+        assert build(name, 96)(**vars(batch)).shape == (3, 3)
     with pytest.raises(UsageError, match="multiple of 32"):
         build(name, 112)
 

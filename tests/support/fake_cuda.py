@@ -14,7 +14,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gazetrain.batch import Faces
+from gazetrain.batch import FIELDS, Faces, trial_arrays
 from gazetrain.data.augment import augment, draw_changes
 from gazetrain.distributed import ALONE
 from gazetrain.hardware import Hardware
@@ -26,6 +26,7 @@ from gazetrain.training.objective import Objective
 from gazetrain.training.trainer import micro_batches, train_step
 
 CUDA = torch.device("cuda", 0)
+SHAPES = {name: trial_arrays(1, 32, [name])[name].shape[1:] for name in FIELDS}
 HEAD_OUTPUTS = {"rotation": "rotation6d", "hopenet": "hopenet"}
 
 
@@ -161,8 +162,7 @@ def step_peaks_bytes(config, recipe, size_px, bfloat16=True, steps=2):
         with CUDA:
             model = config.build(size_px)
             images = torch.empty(count, size_px, size_px, 3, dtype=torch.uint8)
-            labels = {"gaze": torch.empty(count, 3), "head_rotation": torch.empty(count, 3, 3)}
-            batch = Faces(images, torch.empty(count, 2, 2), **labels)
+            batch = Faces(images, **{k: torch.empty(count, *shape) for k, shape in SHAPES.items()})
         if model.frozen_trunk is not None and not recipe.augmentation.roll_deg:
             features = model.frozen_trunk(images[:1]).half().expand(count, 2, -1).clone()
             batch = batch.replace(trunk_features=features)

@@ -73,6 +73,7 @@ def _eth_xgaze(raw, people):
         with h5py.File(raw / f"train/subject{number:04}.h5", "w") as file:
             file["face_patch"], file["face_gaze"] = images, angles_rad
             file["face_head_pose"] = np.zeros_like(angles_rad)
+            file["face_mat_norm"] = np.tile(np.eye(3), (len(images), 1, 1))
 
 
 def _mpii_normalized(raw, people):
@@ -98,8 +99,28 @@ def _gazehub(raw, people):
     (raw / "Label/train.label").write_text("\n".join(lines) + "\n")
 
 
+def _label_files(raw, people, label_name, folder_name):
+    for number, (_, images, angles_rad) in enumerate(people, start=1):
+        lines, folder = ["Face Origin 2DGaze"], folder_name.format(number)
+        (raw / "Image" / folder).mkdir(parents=True)
+        for image, (pitch, yaw) in zip(images, angles_rad, strict=True):
+            face = f"{folder}/{len(lines)}.jpg"
+            cv2.imwrite(str(raw / "Image" / face), image)
+            lines.append(f"{face} s{number:03} {yaw},{pitch}")
+        (path := raw / label_name.format(number)).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("\n".join(lines) + "\n")
+
+
+NORMALIZED = {
+    "eth-xgaze": _eth_xgaze,
+    "mpiifacegaze-normalized": _mpii_normalized,
+    "gazehub": _gazehub,
+    "eyediap": lambda raw, people: _label_files(raw, people, "Label/p{}.label", "p{}/face"),
+    "rt-gene": lambda raw, people: _label_files(
+        raw, people, "Label/test/train{}.label", "s{:03}_glasses/original/face"
+    ),
+}
 RAW = {"mpiifacegaze": _mpiifacegaze, "gaze360": _gaze360, "300wlp": _300wlp}
-NORMALIZED = {"eth-xgaze": _eth_xgaze, "mpii-normalized": _mpii_normalized, "gazehub": _gazehub}
 READERS = [*RAW, *NORMALIZED, "custom"]
 
 
@@ -143,5 +164,6 @@ def mislabelled(folder, reader, mistake, raw, shards):
     else:
         planted.mkdir(parents=True)
         planted = write_table(planted, raw, shards, change, is_mirrored)
-    normalize_dataset(reader, planted, folder / "shards", size_px=SIZE_PX, workers=1)
+    # A wrong pose can put 300W-LP's face centre outside the image.
+    normalize_dataset(reader, planted, folder / "shards", size_px=SIZE_PX, workers=1, max_damaged=1)
     return folder / "shards"

@@ -25,8 +25,8 @@ const picture = new Image();
 window.show = (address) => { picture.src = address; };
 navigator.mediaDevices.getUserMedia = async () => {
   if (sessionStorage.error) throw new DOMException("", sessionStorage.error);
-  const draw = () => picture.complete && canvas.getContext("2d").drawImage(picture, 0, 0);
-  canvas.getContext("2d").fillRect(0, 0, 640, 480);
+  const pen = canvas.getContext("2d");
+  const draw = () => picture.src ? pen.drawImage(picture, 0, 0) : pen.fillRect(0, 0, 640, 480);
   setInterval(draw, 70);
   return canvas.captureStream();
 };

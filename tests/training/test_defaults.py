@@ -9,7 +9,7 @@ import torch
 import gazetrain
 from gazedata import GazekitError
 from gazetrain import config
-from gazetrain.models import eye_band
+from gazetrain.models import eye_net
 from gazetrain.models.resnet import ResNet
 from gazetrain.training.checkpoint import Checkpointer
 from support.browser import load_page
@@ -44,16 +44,16 @@ def stop_after_an_epoch(monkeypatch, train):
         train()
 
 
-def test_custom_data_gets_eye_band_and_enough_steps(custom, monkeypatch):
+def test_custom_data_gets_eye_net_and_enough_steps(custom, finder, monkeypatch):
     monkeypatch.setattr(config, "MIN_STEPS", 42)
     result = run("train", "--shards", custom, "--test-subject", "p00")
-    assert "Using eye-band" in result.stderr
+    assert "Using eye-net" in result.stderr
     trained = gazetrain.open_run("runs/gaze")
     settings = trained.settings
     assert (settings.model, settings.recipe_name, settings.init) == (
-        "eye-band",
+        "eye-net",
         "strong",
-        "imagenet",
+        "builtin",
     )
     assert trained.metrics()[-1].step >= 42
 
@@ -79,7 +79,9 @@ def test_a_resumed_run_keeps_its_model_and_recipe_when_the_defaults_change(custo
     whole = gazetrain.train(custom, "whole", epochs=2)
     stop_after_an_epoch(monkeypatch, lambda: gazetrain.train(custom, epochs=2))
     monkeypatch.setattr("gazetrain.training.defaults.CUSTOM_DATA_MODEL", "gazetr-conv")
-    monkeypatch.setattr(eye_band, "_AUGMENTATION", config.Augmentation())
+    monkeypatch.setattr(
+        eye_net.EyeNetConfig, "recipes", lambda *_: {"strong": config.Recipe(2, 4, 1)}
+    )
     assert gazetrain.train(custom, epochs=2).result == whole.result
 
 
