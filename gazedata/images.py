@@ -4,6 +4,8 @@ The decoders raise ValueError for bad bytes.
 """
 
 import io
+import math
+import threading
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,11 +25,13 @@ Image = NDArray[Any]
 MAX_IMAGE_PIXELS = 64_000_000
 MAX_JPEG_PHOTO_PIXELS, MAX_SIDE_PX = 210_000_000, 32_000
 """Phones take 200 megapixels. OpenCV warps no longer side."""
+MAX_SMALL_PHOTO_PIXELS = 26_000_000
 BIT_DEPTHS = (8, 10, 12, 14, 16)
 MAX_PHOTO_BYTES = 256 * 1024**2
 JPEG_QUALITY = 95
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF")
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
+_WARNINGS_LOCK = threading.Lock()  # The filters are global.
 
 
 @dataclass(frozen=True)
@@ -79,17 +83,19 @@ class ReusingDecoder:
 
 @dataclass(frozen=True)
 class Photo:
-    """Bytes for `decode_photo`, which take far less memory than their pixels."""
+    """An image file's bytes, with its upright pixels."""
 
     content: bytes
-    size_px: tuple[int, int]
-    """Width and height, once it is upright."""
+    pixels: Image
     mirrored: bool = False
     """Whether it must be flipped to show what the camera saw."""
 
-    def decode(self) -> Image:
-        image = decode_photo(self.content)
-        return mirror_image(image) if self.mirrored else image
+    @property
+    def size_px(self) -> tuple[int, int]:
+        return self.pixels.shape[1], self.pixels.shape[0]
+
+    def as_seen(self) -> Image:
+        return mirror_image(self.pixels) if self.mirrored else self.pixels
 
 
 def decode_photo(content: bytes) -> Image:
@@ -119,7 +125,7 @@ def _check_header(content: bytes) -> None:
     is_jpeg = content.startswith(b"\xff\xd8")
     max_pixels = MAX_JPEG_PHOTO_PIXELS if is_jpeg else MAX_IMAGE_PIXELS
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with _WARNINGS_LOCK, warnings.catch_warnings(action="ignore"):
             header = PIL.Image.open(io.BytesIO(content), formats=FORMATS)
         # A phone's JPEG (MPO) has further images, but they are its preview, depth or gain map.
         size_px, has_pages = header.size, not is_jpeg and getattr(header, "is_animated", False)
@@ -138,15 +144,28 @@ def _check_header(content: bytes) -> None:
 
 def is_photo_file(path: Path) -> bool:
     """By its content. True for what cannot be read, so that `read_photo` says why."""
+    return _stated_pixels(path) is not None
+
+
+def is_small_photo(path: Path) -> bool:
+    """Whether several of its size may be decoded at once."""
+    return (_stated_pixels(path) or 0) <= MAX_SMALL_PHOTO_PIXELS
+
+
+def _stated_pixels(path: Path) -> float | None:
+    """By its header. None for a file that is no photo, and 0 for one that cannot be read."""
     import PIL.Image
 
     try:
-        with warnings.catch_warnings(action="ignore"):
-            if path.is_file():
-                PIL.Image.open(path, formats=FORMATS).close()
-        return True
-    except (OSError, ValueError, PIL.Image.DecompressionBombError) as error:
-        return not isinstance(error, PIL.UnidentifiedImageError)
+        with _WARNINGS_LOCK, warnings.catch_warnings(action="ignore"):
+            if not path.is_file():
+                return 0
+            with PIL.Image.open(path, formats=FORMATS) as header:
+                return math.prod(header.size)
+    except PIL.Image.DecompressionBombError:
+        return math.inf
+    except (OSError, ValueError) as error:
+        return None if isinstance(error, PIL.UnidentifiedImageError) else 0
 
 
 def mirror_image(image: Image) -> Image:

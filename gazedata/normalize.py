@@ -161,8 +161,8 @@ def normalizing_rotation(center_mm: FloatArray, head_rotation: FloatArray) -> Fl
     so from 50 to 75 degrees sideways the rule blends into keeping the y axis upright.
     """
     z = unit(center_mm)
-    y = unit(np.cross(z, [1.0, 0.0, 0.0]))
-    aim = np.stack([np.cross(y, z), y, z], axis=-2)
+    y = unit(_cross(z, np.array([1.0, 0.0, 0.0])))
+    aim = np.stack([_cross(y, z), y, z], axis=-2)
     head = aim @ head_rotation
 
     level_rad = np.arctan2(head[..., 1, 0], head[..., 0, 0])
@@ -174,6 +174,11 @@ def normalizing_rotation(center_mm: FloatArray, head_rotation: FloatArray) -> Fl
     t = np.clip((sideways_rad - LEVEL_UNTIL_RAD) / (UPRIGHT_FROM_RAD - LEVEL_UNTIL_RAD), 0, 1)
     roll_rad = level_rad + t * t * (3 - 2 * t) * wrap_rad(upright_rad - level_rad)
     return axis_rotation("z", -roll_rad) @ aim
+
+
+def _cross(a: FloatArray, b: FloatArray) -> FloatArray:
+    """`np.cross` takes several times as long for one face, and a video needs four a frame."""
+    return a[..., [1, 2, 0]] * b[..., [2, 0, 1]] - a[..., [2, 0, 1]] * b[..., [1, 2, 0]]
 
 
 def gaze_as(labels: Labels, stored: Framing, wanted: Framing) -> FloatArray | None:

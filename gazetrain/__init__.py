@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .data.dataset import open_dataset as open_dataset
+    from .data.stream import stream as stream
     from .evaluation.compare import Comparison as Comparison
     from .evaluation.compare import compare as compare
     from .evaluation.evaluate import evaluate as evaluate
@@ -47,6 +48,7 @@ _HOMES = {
     "live": ".webcam.live",
     "record": ".webcam.record",
     "share": ".reports.sharing",
+    "stream": ".data.stream",
     "train": ".training.train",
 }
 __all__ = list(_HOMES)

@@ -92,6 +92,11 @@ def join_ranks(patience: timedelta = timedelta(hours=1)) -> Ranks:
     return Ranks(dist.get_rank(), dist.get_world_size(), int(os.environ["LOCAL_RANK"]))
 
 
+def is_first_on_node() -> bool:
+    """That rank alone hashes local shards. If it finds one damaged, the whole job ends."""
+    return int(os.environ.get("WORLD_SIZE", "1")) == 1 or os.environ.get("LOCAL_RANK", "0") == "0"
+
+
 def leave_ranks() -> None:
     """Call this only after success: under NCCL it waits for peers that are in a collective."""
     if dist.is_initialized():

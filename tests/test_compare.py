@@ -240,7 +240,7 @@ def test_names_say_only_what_tells_entries_apart(tmp_path):
     (group,) = read_experiments(scored_run(tmp_path / k, settings=v) for k, v in variants.items())
     assert distinct_names(group) == [
         "dilated-net",
-        "gazetr-conv, width 16",
+        "gazetr-conv, width 16, paper recipe",
         "gazetr-conv, strong recipe",
         "gazetr-conv, paper recipe, d",
         "gazetr-conv, paper recipe, e",

@@ -192,7 +192,7 @@ def test_the_page_runs_from_top_to_bottom(page, folder, small, server):
 @pytest.mark.parametrize("page", PAGES)
 def test_commands_and_options_in_the_prose_exist(page):
     options = {
-        name: {flag for option in command.params for flag in option.opts}
+        name: {flag for option in command.params for flag in option.opts + option.secondary_opts}
         for name, command in gazekit.commands.items()
     }
     for code in re.findall(r"`([^`]+)`", BLOCK.sub("", text_of(page))):

@@ -93,9 +93,9 @@ def test_an_ablations_rows_name_the_settings_that_were_set(people, tmp_path):
     assert [
         result.name.removeprefix("three-branch-small, no head, ") for result in benchmark.results
     ] == [
-        "weight_decay 0.01",
+        "aft on, weight_decay 0.01",
         "aft off, weight_decay 0.01",
-        "weight_decay 0.5",
+        "aft on, weight_decay 0.5",
     ]
 
 

@@ -7,50 +7,21 @@ import shutil
 import sys
 import threading
 from collections import Counter
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from types import SimpleNamespace
 
 import fsspec
 import pytest
 
 import gazetrain
 from gazedata import GazekitError, UsageError, fetch_shards, open_shards
+from gazedata.common.files import partial_path
 from gazedata.shards.remote import ATTEMPTS
-from support.commands import PATIENCE_S, finish, run, start
+from support.commands import finish, run, start
 from support.loopback import unused_port
 from support.rendered import TINY, TINY_FLAGS
+from support.shard_server import fetched, serving_shards
 
 P00, P01, P02, P03 = TARS = [f"p0{number}-000000.tar" for number in range(4)]
-
-
-class Handler(BaseHTTPRequestHandler):
-    """Serves `server.folder`. `server.failures[name]` lists how its next requests fail."""
-
-    def do_GET(self):
-        server = self.server
-        path, _, query = self.path.partition("?")
-        name = path.removeprefix("/my%20set/")
-        server.requests.append(name)
-        failure = server.failures[name].pop(0) if server.failures.get(name) else None
-        if (self.headers["Authorization"], query) != server.secrets:
-            return self.send_error(403)
-        if failure == "busy" or not (server.folder / name).is_file():
-            return self.send_error(503 if failure else 404)
-        if failure == "silent":
-            return self.rfile.read()  # Until the client hangs up.
-        if failure == "meet":
-            server.meeting.wait(PATIENCE_S)
-        body = (server.folder / name).read_bytes()
-        changed = {"short": body[:-1024], "altered": body[:-1] + b"x", "long": body + b"x"}
-        body = changed.get(failure, body)
-        self.send_response(200)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body[: len(body) // 2] if failure == "dropped" else body)
-
-    def log_message(self, *arguments):
-        pass
 
 
 @pytest.fixture(autouse=True)
@@ -63,12 +34,8 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def server(people):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
-        http.folder, http.requests, http.failures, http.secrets = people, [], {}, (None, "")
-        http.url = f"http://127.0.0.1:{http.server_port}/my set"
-        threading.Thread(target=http.serve_forever, args=[0.01]).start()
+    with serving_shards(people) as http:
         yield http
-        http.shutdown()
 
 
 @pytest.fixture
@@ -112,12 +79,6 @@ def weights(folder):
     return (folder / "model.safetensors").read_bytes()
 
 
-def fetched(server):
-    """The shards that were asked for since the last call."""
-    requests, server.requests = server.requests, []
-    return sorted(name for name in requests if name != "manifest.json")
-
-
 def cached(cache):
     """The content of every file, hidden ones too."""
     files = cache.glob("shards/*/*")
@@ -128,15 +89,13 @@ def originals(people, *names):
     return sorted((people / name).read_bytes() for name in names)
 
 
-def test_http_gives_the_local_weights_and_fetches_only_what_is_needed(
-    server, people, local_run, tmp_path
-):
+def test_training_fetches_only_what_is_needed_and_only_once(server, people, local_run, tmp_path):
     train = ["train", "--shards", server.url, "--test-subject", "p00", *TINY_FLAGS, "--out"]
     run(*train, tmp_path / "first")
     assert fetched(server) == [P01, P02, P03]
     run(*train, tmp_path / "second")
     assert fetched(server) == []
-    assert weights(tmp_path / "first") == weights(tmp_path / "second") == weights(local_run.folder)
+    assert weights(tmp_path / "first") == weights(tmp_path / "second")
 
     shutil.rmtree(tmp_path / "cache")
     remote, local = (gazetrain.evaluate(local_run, place).scores for place in (server.url, people))
@@ -144,16 +103,18 @@ def test_http_gives_the_local_weights_and_fetches_only_what_is_needed(
     assert (remote.shards, remote.mean_error_deg) == (server.url, local.mean_error_deg)
 
 
-def test_s3_gives_the_local_weights(bucket, people, local_run, cache, tmp_path, monkeypatch):
+def test_s3_gives_the_same_weights_as_http(bucket, server, people, cache, tmp_path, monkeypatch):
     def train(out):
         run("train", "--shards", "s3://faces/set/", "--test-subject=p00", *TINY_FLAGS, "--out", out)
         return weights(out)
 
-    assert train(tmp_path / "first") == weights(local_run.folder)
+    by_http = gazetrain.train(server.url, tmp_path / "http", test_subject="p00", **TINY)
+    shutil.rmtree(cache / "shards")
+    assert train(tmp_path / "first") == weights(by_http.folder)
     assert cached(cache) == originals(people, P01, P02, P03)
     for name in (P01, P02, P03):
         bucket.delete_object(Bucket="faces", Key=f"set/{name}")
-    assert train(tmp_path / "second") == weights(local_run.folder)
+    assert train(tmp_path / "second") == weights(by_http.folder)
 
     bucket.put_object(Bucket="faces", Key=f"set/{P00}", Body=(people / P00).read_bytes()[:-512])
     assert f"s3://faces/set/{P00} has" in run("inspect", "s3://faces/set/p00-*", status=1).stderr
@@ -215,21 +176,23 @@ def test_a_shard_that_rots_in_the_cache_is_fetched_again(server, people, cache):
     run("inspect", server.url)
     victim = next(cache.glob("shards/*/*.tar"))
     victim.write_bytes(victim.read_bytes()[:-1] + b"x")
-    victim.with_name(".killed.gazekit-partial").write_bytes(b"half")
+    partial_path(victim).write_bytes(b"half")
     fetched(server)
     run("inspect", server.url)
     assert len(fetched(server)) == 1
     assert cached(cache) == originals(people, *TARS)
 
 
-def test_too_little_disk_for_all_folders_is_reported_first(server, people, monkeypatch):
+def test_shards_that_must_all_fit_and_do_not_are_refused_first(server, people, monkeypatch):
     parts = [open_shards(f"{server.url}/{name}") for name in (P00, P01)]
-    disk = SimpleNamespace(free=sum(map(len, originals(people, P00, P01))) - 1)
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: disk)
-    with pytest.raises(GazekitError, match="free. Make room, or set GAZEKIT_CACHE"):
+    size_bytes = sum(map(len, originals(people, P00, P01)))
+    monkeypatch.setenv("GAZEKIT_CACHE_GB", str((size_bytes - 1) / 1e9))
+    with pytest.raises(GazekitError, match="Raise GAZEKIT_CACHE_GB, or set GAZEKIT_CACHE"):
         fetch_shards(parts)
+    with pytest.raises(GazekitError, match="gazetrain.stream"):
+        gazetrain.open_dataset(server.url)
     assert fetched(server) == []
-    disk.free += 1
+    monkeypatch.setenv("GAZEKIT_CACHE_GB", str((size_bytes + 1) / 1e9))
     fetch_shards(parts)
     assert fetched(server) == [P00, P01]
 

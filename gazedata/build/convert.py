@@ -15,7 +15,7 @@ from ..shards.sample import Sample, content_hash
 from ..sources.base import Crop, Entry, Filtered, Frame, Skip, Source, require_finite
 from ..sources.download import UNDECODABLE, BadFile
 
-GEOMETRY_BATCH, MAX_BATCH_BYTES = 32, 64 * 1024**2
+GEOMETRY_BATCH, MAX_BATCH_BYTES = 32, 16 * 1024**2
 MIN_LENGTH = 1e-3
 MIN_PX_PER_MM = 0.01
 
@@ -30,7 +30,7 @@ def convert(source: Source, entries: Sequence[Entry], framing: Framing) -> Itera
             entry = waiting.popleft()
             try:
                 loaded.append((entry, item := _load(source, entry)))
-                size_bytes += _raw_content(item).nbytes
+                size_bytes += _held_bytes(item)
             except Filtered as rule:
                 yield Skip(entry.source, "filtered", str(rule), entry.place)
             except BadFile as bad:
@@ -51,6 +51,11 @@ def convert(source: Source, entries: Sequence[Entry], framing: Framing) -> Itera
                 yield Sample(entry.key, jpeg, *origin, labels, content_hash(_raw_content(item)))
 
 
+def _held_bytes(item: Frame | Crop) -> int:
+    raw = item.jpeg if isinstance(item, Frame) else item.image
+    return _raw_content(item).nbytes + (raw.pixels.nbytes if isinstance(raw, Photo) else 0)
+
+
 def _raw_content(item: Frame | Crop) -> memoryview:
     raw = item.jpeg if isinstance(item, Frame) else item.image
     return (
@@ -61,7 +66,7 @@ def _raw_content(item: Frame | Crop) -> memoryview:
 def _pixels(raw: Jpeg | Photo | Image, decode: ReusingDecoder) -> Image:
     if isinstance(raw, Jpeg):
         return decode(raw)
-    return raw.decode() if isinstance(raw, Photo) else raw
+    return raw.as_seen() if isinstance(raw, Photo) else raw
 
 
 def _crop(frame: Frame, view: View, mirrored: bool, decode: ReusingDecoder) -> tuple[bytes, Labels]:

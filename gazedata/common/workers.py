@@ -1,4 +1,4 @@
-"""A pool of worker processes that never outlives its parent."""
+"""Work on several cores: in threads, or in processes that never outlive their parent."""
 
 import functools
 import importlib.metadata
@@ -7,8 +7,15 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import (
+    BrokenExecutor,
+    Executor,
+    Future,
+    ProcessPoolExecutor,
+    ThreadPoolExecutor,
+)
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -20,7 +27,9 @@ from .errors import GazekitError, UsageError
 from .signals import STOP_SIGNALS, deferred_interrupts
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
+MAX_THREADS = 8
 MAX_WINDOWS_WORKERS = 61  # ProcessPoolExecutor refuses more there.
 
 
@@ -32,7 +41,7 @@ def available_cores() -> int:
 
 
 def per_thread(make: Callable[[], T]) -> Callable[[], T]:
-    """Cache the result for each thread, as for an OpenCV network, which threads cannot share."""
+    """Cache the result for each thread, as for a network, which threads cannot share."""
     local = threading.local()
 
     @functools.wraps(make)
@@ -42,6 +51,39 @@ def per_thread(make: Callable[[], T]) -> Callable[[], T]:
         return local.value
 
     return get
+
+
+def thread_count() -> int:
+    return min(available_cores(), MAX_THREADS)
+
+
+@contextmanager
+def opencv_threads() -> Iterator[Executor]:
+    """A thread for each core. OpenCV's own are off meanwhile: on small images they mostly spin."""
+    before, pool = cv2.getNumThreads(), ThreadPoolExecutor(thread_count())
+    cv2.setNumThreads(0)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+        cv2.setNumThreads(before)
+
+
+def map_ahead(
+    pool: Executor, function: Callable[[Item], T], items: Iterable[Item], depth: int
+) -> Generator[T, None, None]:
+    """Like `pool.map`, but only `depth` items ahead of the consumer, so memory stays bounded."""
+    ahead: deque[Future[T]] = deque()
+    try:
+        for item in items:
+            ahead.append(pool.submit(function, item))
+            if len(ahead) > depth:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+    finally:
+        for future in ahead:
+            future.cancel()
 
 
 def library_versions() -> dict[str, str]:

@@ -2,17 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 
 import cv2
 import numpy as np
 
 from ..common.errors import GazekitError, missing_extra, unknown_name
-from ..common.workers import per_thread
 from ..geometry import FloatArray, axis_rotation
 from ..images import Image
 from .base import FaceFinder, Landmarks, Square, slope_rad
 from .pose import RIGID_POINTS
-from .weights import DETECTOR, MESH, finder_files
+from .tflite import Network
+from .weights import DETECTOR, MESH
 
 DETECTOR_PX, MESH_PX = 128, 192
 MARGIN = 1.5
@@ -23,8 +24,6 @@ MIN_FACE_PX = 16
 MIN_CONTRAST = 1.0
 """In grey levels. A window with less is blank."""
 SAME_FACE_OVERLAP = 0.3
-# By name, because their order differs between OpenCV's versions.
-_DETECTOR_OUTPUTS, _MESH_OUTPUTS = ["regressors", "classificators"], ["conv2d_21", "conv2d_31"]
 
 FAN_SIX_POINTS = [36, 39, 42, 45, 48, 54]
 
@@ -38,20 +37,17 @@ _ANCHORS_PX = np.concatenate([_anchors_px(16, 2), _anchors_px(8, 6)])
 
 
 class MeshFinder:
-    """The default finder: Google's BlazeFace and FaceMesh, run by OpenCV."""
+    """The default finder: Google's BlazeFace and FaceMesh. Threads may share it."""
 
     def __init__(self) -> None:
-        files = finder_files(DETECTOR, MESH)
-        self._detector, self._mesh = (
-            cv2.dnn.readNetFromTFLite(np.frombuffer(files[name], np.uint8))
-            for name in (DETECTOR, MESH)
-        )
+        self._detector = Network(DETECTOR, ["regressors", "classificators"], darkest=-1)
+        self._mesh = Network(MESH, ["conv2d_21", "conv2d_31"])
 
     def detect(self, image: Image, window: Square) -> list[Square]:
         crop = window.crop(image, DETECTOR_PX)
         if cv2.meanStdDev(crop)[1].max() < MIN_CONTRAST:
             return []
-        found, logits = self._run_detector(crop)
+        found, logits = self._detector(crop)
         likely = np.flatnonzero(logits > MIN_DETECTOR_LOGIT)
         sizes_px = found[likely, 2:4]
         # The box's centre and the two eyes.
@@ -65,17 +61,12 @@ class MeshFinder:
         return places
 
     def likelihood(self, image: Image, window: Square) -> float:
-        return float(self._run_detector(window.crop(image, DETECTOR_PX))[1].max())
-
-    def _run_detector(self, crop: Image) -> list[np.ndarray]:
-        self._detector.setInput(cv2.dnn.blobFromImage(crop, 1 / 127.5, mean=(127.5,) * 3))
-        return [np.squeeze(x) for x in self._detector.forward(_DETECTOR_OUTPUTS)]
+        return float(self._detector(window.crop(image, DETECTOR_PX))[1].max())
 
     def landmarks(self, image: Image, place: Square) -> Landmarks | None:
         if place.side_px < MARGIN * MIN_FACE_PX:
             return None
-        self._mesh.setInput(cv2.dnn.blobFromImage(place.crop(image, MESH_PX), 1 / 255))
-        found, logit = (np.squeeze(x) for x in self._mesh.forward(_MESH_OUTPUTS))
+        found, logit = self._mesh(place.crop(image, MESH_PX))
         if logit < MIN_MESH_LOGIT:
             return None
         mesh = found.reshape(-1, 3).astype(np.float64)
@@ -127,7 +118,7 @@ class FanFinder(MeshFinder):
 FINDERS: dict[str, Callable[[], FaceFinder]] = {"mesh": MeshFinder, "fan": FanFinder}
 
 
-default_finder = per_thread(MeshFinder)
+default_finder = cache(MeshFinder)
 
 
 def open_finder(name: str = "mesh") -> FaceFinder:

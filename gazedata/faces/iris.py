@@ -1,22 +1,21 @@
 """Iris and lid landmarks in a normalized face, from Google's iris network."""
 
 from dataclasses import replace
+from functools import cache
 
-import cv2
 import numpy as np
 
 from ..camera import Framing
-from ..common.workers import per_thread
 from ..geometry import FloatArray, facing_direction
 from ..images import Image
 from ..normalize import Labels
 from .base import Square, slope_rad
 from .finders import default_finder, in_image
 from .search import face_in_crop
-from .weights import IRIS, finder_files
+from .tflite import Network
+from .weights import IRIS
 
 IRIS_PX, SIDE_MM = 64, 64.0
-_OUTPUTS = ["output_iris", "output_eyes_contours_and_brows"]
 _CORNERS, _LID_MIDDLES = [0, 8], [12, 4]
 
 
@@ -39,15 +38,15 @@ def with_eye_landmarks(crop: Image, labels: Labels, framing: Framing) -> Labels:
 
 def _offsets_px(image: Image, place: Square, is_mirrored: bool) -> FloatArray:
     """(3, 2): from the middle of the corners to the iris, the upper lid and the lower lid."""
-    network, crop = _network(), place.crop(image, IRIS_PX)
+    crop = place.crop(image, IRIS_PX)
     # The network knows only the eye on the image's left.
-    network.setInput(cv2.dnn.blobFromImage(cv2.flip(crop, 1) if is_mirrored else crop, 1 / 255))
-    iris, contour = (x.reshape(-1, 3)[:, :2].astype(float) for x in network.forward(_OUTPUTS))
+    found = _network()(crop[:, ::-1] if is_mirrored else crop)
+    iris, contour = (points.reshape(-1, 3)[:, :2].astype(float) for points in found)
     points = np.vstack([contour[_CORNERS].mean(0), iris[0], contour[_LID_MIDDLES]])
     points_px = in_image(points * (-1 if is_mirrored else 1, 1), place, IRIS_PX)
     return points_px[1:] - points_px[0]
 
 
-@per_thread
-def _network() -> cv2.dnn.Net:
-    return cv2.dnn.readNetFromTFLite(np.frombuffer(finder_files(IRIS)[IRIS], np.uint8))
+@cache
+def _network() -> Network:
+    return Network(IRIS, ["output_iris", "output_eyes_contours_and_brows"])

@@ -20,6 +20,8 @@ MAX_FACES = 100
 MAIN_FACE_SIZE_RATIO = 1.5
 TILE_FRACTIONS, FINE_TILE_FRACTIONS = (1 / 2, 1 / 4), (1 / 8, 1 / 16)
 """Of the image's longer side. A detector misses faces under a tenth of what it looks at."""
+SURELY_FOUND = 0.19
+"""Of a window's side: the smallest search region whose face the detector does not miss."""
 TILE_STEP = 2 / 3
 MIN_TILE_PX, MIN_FINE_TILE_PX = 256, 230
 TURNS_RAD = (0, math.pi, math.pi / 2, -math.pi / 2)
@@ -38,17 +40,19 @@ CROP_PADDING_MM, CROP_BOX_BELOW_MM = 50.0, 5.0
 """A normalized crop cuts off the forehead and the chin, which the finder expects to see."""
 
 
-def find_faces(finder: FaceFinder, image: Image) -> list[Landmarks]:
+def find_faces(finder: FaceFinder, image: Image, min_share: float = 0) -> list[Landmarks]:
     """The faces in an RGB image, the largest first.
 
     Fine tiles and other orientations take long, so they are searched only where the faces found
-    so far are small or none.
+    so far are small or none. Faces under `min_share` of the largest one's size may be missed.
     """
     faces: list[Landmarks] = []
     for turn_rad in TURNS_RAD:
         for fraction in (1, *TILE_FRACTIONS, *FINE_TILE_FRACTIONS):
-            smallest_px = min((face.search_region.side_px for face in faces), default=0)
-            windows = _tiles(image, fraction, turn_rad, smallest_px)
+            sides_px = [face.search_region.side_px for face in faces] or [0]
+            if min_share * max(sides_px) > SURELY_FOUND * 2 * fraction * max(image.shape[:2]):
+                break  # The last windows, which were twice as large, have shown all such faces.
+            windows = _tiles(image, fraction, turn_rad, min(sides_px))
             faces = search_windows(finder, image, windows, faces)
         if any(math.cos(face.search_region.clockwise_rad - turn_rad) > 0.5 for face in faces):
             break
@@ -61,7 +65,7 @@ class NoMainFace(Exception):
 
 def main_face(finder: FaceFinder, image: Image, camera: Camera) -> Face:
     """The only face, or one that is clearly the largest."""
-    found = find_faces(finder, image)
+    found = find_faces(finder, image, 1 / MAIN_FACE_SIZE_RATIO)
     face = locate(found[0], camera) if found else None
     if face is None:
         raise NoMainFace("no face")

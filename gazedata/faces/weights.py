@@ -1,7 +1,6 @@
 """Google's face, mesh and iris networks (Apache-2.0), taken from MediaPipe's wheel on first use."""
 
 import hashlib
-import importlib.util
 import os
 import re
 import shutil
@@ -11,6 +10,7 @@ import sysconfig
 import tempfile
 import zipfile
 from collections.abc import Collection
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from ..common.errors import GazekitError
@@ -79,7 +79,8 @@ def _fetch(folder: Path) -> None:
 
 def _unpack_wheel(scratch: Path) -> None:
     """Use the user's own installer, and so their own package index."""
-    has_pip = importlib.util.find_spec("pip") is not None
+    # Not by importlib.util: asking for pip makes setuptools break torch.compile in this process.
+    has_pip = PathFinder.find_spec("pip") is not None
     if not has_pip and (uv := os.environ.get("UV") or shutil.which("uv")):
         # uv has no download command. It finds a project's index from the working directory.
         _run([uv, *_UV_UNPACK.split(), "--python", sys.executable, "--target", str(scratch)], None)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ..common.errors import UsageError
 from ..common.ownership import INSPECTION_REPORT, require_replaceable
-from ..shards.index import fetch_shards, open_shards
+from ..shards.index import open_shards
 from .label_check import check_labels
 from .summary import Inspection, measure_angles, summarize
 
@@ -23,7 +23,6 @@ def inspect_shards(location: str | Path, *, report: str | Path | None = None) ->
     if report is not None:
         require_replaceable(Path(report), INSPECTION_REPORT)
     shards = open_shards(location, verify=True)
-    fetch_shards([shards])
     angles = measure_angles(shards)
     checked = check_labels(shards)
     inspection = summarize(shards, angles, checked.check)

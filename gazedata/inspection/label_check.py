@@ -2,10 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from statistics import NormalDist
 from typing import NamedTuple
@@ -16,7 +14,7 @@ from ..camera import Framing
 from ..common.errors import GazekitError, counted, shortlist
 from ..common.files import cache_folder, write_atomically
 from ..common.serialization import digest, dump_json, load_json
-from ..common.workers import available_cores, library_versions
+from ..common.workers import library_versions, opencv_threads
 from ..faces import builtin
 from ..faces.finders import default_finder
 from ..faces.iris import with_eye_landmarks
@@ -27,8 +25,9 @@ from ..mistakes import Finding, Verdict, diagnose
 from ..normalize import Labels, frame_faces, gaze_in_camera, head_in_camera
 from ..progress import note, progress
 from ..shards.index import Shards
+from ..shards.sample import Sample
 
-MAX_SAMPLES, MAX_THREADS = 1000, 8
+MAX_SAMPLES, MAX_REMOTE_SHARDS = 1000, 16
 MIN_PER_SUBJECT, MAX_PER_SUBJECT = 12, 80
 MIN_OWN_SAMPLES, POOLED_PER_SUBJECT = 8, 3
 """Subjects with fewer samples are checked together."""
@@ -77,6 +76,8 @@ class CheckedLabels:
 
 def require_plausible_labels(shards: Shards) -> None:
     """Refuse labels that the pixels contradict. Each folder is checked only once."""
+    if shards.is_remote and not _cache_path(shards).exists():
+        shards = _first_shards(shards)
     try:
         check = load_json(LabelCheck, _cache_path(shards), 1, "")
     except (GazekitError, OSError):
@@ -91,6 +92,13 @@ def require_plausible_labels(shards: Shards) -> None:
         )
 
 
+def _first_shards(shards: Shards) -> Shards:
+    """One of each of a few subjects, so that training can start before the download ends."""
+    by_subject = {shard.groups[0].subject: shard for shard in reversed(shards.shards)}
+    count = max(min(len(shards.shards) // 2, MAX_REMOTE_SHARDS), 1)
+    return Shards(shards.folder, shards.manifest, list(by_subject.values())[-count:])
+
+
 def check_labels(shards: Shards) -> CheckedLabels:
     framing = shards.manifest.settings.framing
     try:
@@ -102,18 +110,17 @@ def check_labels(shards: Shards) -> CheckedLabels:
         return CheckedLabels(LabelCheck("unchecked", unchecked, str(error)))  # type: ignore[arg-type]
 
     chosen, estimates = _choose_samples(shards), defaultdict(list)
-    with (
-        ThreadPoolExecutor(min(available_cores(), MAX_THREADS)) as pool,
-        progress("Checking labels", len(chosen), "samples") as meter,
-    ):
-        for found in pool.map(partial(_estimate, shards), chosen):
+    wanted = np.unique(np.add.outer(chosen, (0, *ROW_SHIFTS)) % len(shards)).tolist()
+    samples = dict(zip(wanted, shards.read(wanted), strict=True))
+    with opencv_threads() as pool, progress("Checking labels", len(chosen), "samples") as meter:
+        for found in pool.map(lambda at: _estimate(samples[at], at, framing), chosen):
             for label, estimate in found.items():
                 estimates[shards.subject_of[estimate.position], label].append(estimate)
             meter.advance(1)
     for (subject, label), own in list(estimates.items()):
         if len(own) < MIN_OWN_SAMPLES:
             estimates[POOLED, label] += estimates.pop((subject, label))[:POOLED_PER_SUBJECT]
-    check = _judge(shards, estimates)
+    check = _judge(shards, samples, estimates)
     with suppress(GazekitError, OSError):  # Without a cache, the check is only repeated.
         _cache_path(shards).parent.mkdir(parents=True, exist_ok=True)
         write_atomically(_cache_path(shards), dump_json(check, 1))
@@ -138,9 +145,8 @@ def _choose_samples(shards: Shards) -> list[int]:
     return sorted(chosen)
 
 
-def _estimate(shards: Shards, position: int) -> dict[str, Estimate]:
+def _estimate(sample: Sample, position: int, framing: Framing) -> dict[str, Estimate]:
     """From the pixels alone: the crop is normalized again, as a photo would be."""
-    sample, framing = shards[position], shards.manifest.settings.framing
     image, stored, seen = sample.image, sample.labels, {}
     if (face := face_in_crop(default_finder(), image, framing)) is None:
         return {}
@@ -177,11 +183,13 @@ def _camera_angles_deg(labels: Labels, label: str, framing: Framing) -> FloatArr
     return head_angles_deg(head_in_camera(labels))
 
 
-def _judge(shards: Shards, estimates: dict[tuple[str, str], list[Estimate]]) -> LabelCheck:
+def _judge(
+    shards: Shards, samples: dict[int, Sample], estimates: dict[tuple[str, str], list[Estimate]]
+) -> LabelCheck:
     examined = {subject for subject, _ in estimates}
     min_z = max(MIN_Z, NormalDist().inv_cdf(1 - FALSE_ALARM_RATE / max(len(examined), 1)))
     evidence = [
-        Evidence(subject, label, _diagnose(shards, own, label, min_z))
+        Evidence(subject, label, _diagnose(shards, samples, own, label, min_z))
         for (subject, label), own in estimates.items()
     ]
     # A head pose that the face finder gave always agrees with it, and says nothing of a gaze.
@@ -203,9 +211,11 @@ def _judge(shards: Shards, estimates: dict[tuple[str, str], list[Estimate]]) -> 
     return LabelCheck("consistent", verdicts, reason, tuple(evidence))
 
 
-def _diagnose(shards: Shards, own: Sequence[Estimate], label: str, min_z: float) -> Finding:
+def _diagnose(
+    shards: Shards, samples: dict[int, Sample], own: Sequence[Estimate], label: str, min_z: float
+) -> Finding:
     def neighbor_deg(estimate: Estimate, shift: int) -> FloatArray:
-        labels = shards[(estimate.position + shift) % len(shards)].labels
+        labels = samples[(estimate.position + shift) % len(shards)].labels
         if getattr(labels, label) is None:
             return estimate.label_deg
         return _camera_angles_deg(labels, label, shards.manifest.settings.framing)

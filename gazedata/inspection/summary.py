@@ -41,8 +41,7 @@ def measure_angles(shards: Shards) -> Angles:
     indices = evenly_spaced(len(shards), MAX_MEASURED)
     gazes, heads = np.full((len(indices), 3), np.nan), np.full((len(indices), 3, 3), np.nan)
     with progress("Reading labels", len(indices), "samples") as meter:
-        for row, index in enumerate(indices.tolist()):
-            labels = shards[index].labels
+        for row, labels in enumerate(sample.labels for sample in shards.read(indices)):
             if labels.gaze is not None:
                 gazes[row] = labels.gaze
             if labels.head_rotation is not None:

@@ -4,20 +4,22 @@ import fnmatch
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 from typing import get_args
 
 import numpy as np
 from braceexpand import braceexpand
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ..common.errors import GazekitError, UsageError, fold_name, unknown_name
 from ..common.serialization import digest
 from ..sources.base import SplitName
 from .local import LocalFolder
 from .manifest import REBUILD, Manifest, Shard, label_bit
-from .remote import RemoteFolder, ShardFolder, fetch_together
+from .prefetch import PlacedShard, fetch_all, prefetch
+from .remote import RemoteFolder, ShardFolder
 from .sample import Sample, content_hash
 from .urls import parse_location
 
@@ -46,21 +48,37 @@ class Shards:
         return len(self._rows)
 
     def __iter__(self) -> Iterator[Sample]:
-        return map(self.__getitem__, range(len(self)))
+        return self.read(np.arange(len(self)))
 
     def __getitem__(self, index: int) -> Sample:
         index = range(len(self))[index]
-        shard = self._shard_of[index]
-        follows = index > 0 and self._shard_of[index - 1] == shard
-        start = int(self._rows["end"][index - 1]) if follows else 0
-        stop = int(self._rows["end"][index])
         try:
-            return Sample.from_tar(self.folder.read(self.shards[shard], start, stop))
+            return Sample.from_tar(self.tar_bytes(index, index))
         except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise GazekitError(
-                f"{self.folder}/{self.shards[shard].name} cannot be read at byte {start}: "
-                f"{error}. {REBUILD}"
+                f"{self.folder}/{self.shards[self._shard_of[index]].name} cannot be read at byte "
+                f"{self._start(index)}: {error}. {REBUILD}"
             ) from None
+
+    def tar_bytes(self, first: int, last: int) -> bytes:
+        """The part of one shard from the sample `first` through the sample `last`."""
+        shard = self.shards[self._shard_of[first]]
+        return self.folder.read(shard, self._start(first), int(self._rows["end"][last]))
+
+    def _start(self, index: int) -> int:
+        follows = index > 0 and self._shard_of[index - 1] == self._shard_of[index]
+        return int(self._rows["end"][index - 1]) if follows else 0
+
+    def read(self, indices: ArrayLike) -> Iterator[Sample]:
+        """These samples in this order, for which remote shards are downloaded ahead."""
+        order = np.asarray(indices, np.int64)
+        with closing(prefetch(self.placed(), self._shard_of[order].tolist())) as ready:
+            for index, _ in zip(order.tolist(), ready, strict=True):
+                yield self[index]
+
+    @property
+    def is_remote(self) -> bool:
+        return isinstance(self.folder, RemoteFolder)
 
     @property
     def fingerprint(self) -> str:
@@ -73,16 +91,12 @@ class Shards:
 
         Shards without stored hashes are read, and give the crop's hash in both columns.
         """
-        fetch_together([(self.folder, [shard for shard in self.shards if not shard.image_hashes])])
-        hashes, start = np.empty((len(self), 2), np.uint64), 0
-        for shard in self.shards:
-            end = start + len(shard.rows)
-            if shard.image_hashes:
-                hashes[start:end] = shard.hash_rows
-            else:
-                for index in range(start, end):
-                    hashes[index] = content_hash(self[index].jpeg)
-            start = end
+        hashes = np.empty((len(self), 2), np.uint64)
+        is_stored = np.array([bool(shard.image_hashes) for shard in self.shards])[self._shard_of]
+        if is_stored.any():
+            hashes[is_stored] = np.concatenate([shard.hash_rows for shard in self.shards])
+        crops = [content_hash(sample.jpeg) for sample in self.read(np.flatnonzero(~is_stored))]
+        hashes[~is_stored] = np.array(crops, np.uint64)[:, None]
         return hashes
 
     @cached_property
@@ -131,18 +145,19 @@ class Shards:
         groups = self._group_of if mask is None else self._group_of[mask]
         return sorted({self.groups[number].subject for number in np.unique(groups)})
 
-    def containing(self, mask: Mask) -> list[Shard]:
-        """The shards that contain these samples."""
-        return [self.shards[number] for number in np.unique(self._shard_of[mask])]
+    def placed(self, mask: Mask | None = None) -> list[PlacedShard]:
+        """All shards or those that contain these samples, each with its folder."""
+        numbers = range(len(self.shards)) if mask is None else np.unique(self._shard_of[mask])
+        return [(self.folder, self.shards[number]) for number in numbers]
 
 
 def fetch_shards(parts: Sequence[Shards], masks: Sequence[Mask] | None = None) -> None:
     """Download in parallel the remote shards that hold these samples, by default all.
 
-    Without this, each is downloaded when it is first read. Local shards need nothing.
+    They must fit in the cache. Without this, each is downloaded when it is first read.
     """
-    needed = map(Shards.containing, parts, masks) if masks else (part.shards for part in parts)
-    fetch_together([(part.folder, shards) for part, shards in zip(parts, needed, strict=True)])
+    pairs = zip(parts, masks or [None] * len(parts), strict=True)
+    fetch_all([shard for part, mask in pairs for shard in part.placed(mask)])
 
 
 def open_shards(location: str | Path, *, verify: bool = True, offline: bool = False) -> Shards:

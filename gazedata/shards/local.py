@@ -6,14 +6,14 @@ so readers look under both names.
 
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 from ..common.errors import GazekitError
 from ..common.files import sha256_of
-from ..common.workers import available_cores
+from ..common.workers import available_cores, map_ahead
 from ..progress import progress
 from .manifest import REBUILD, Manifest, Shard, read_manifest
 
@@ -93,7 +93,12 @@ class LocalFolder:
 
     def verify(self, shards: Sequence[Shard]) -> None:
         """Check every hash: a truncated or altered tar can be read without any error."""
-        for_each(self._verify, shards, f"Checking {self}", available_cores())
+        with (
+            ThreadPoolExecutor(threads := available_cores()) as pool,
+            progress(f"Checking {self}", len(shards), "shards") as meter,
+        ):
+            for _ in map_ahead(pool, self._verify, shards, 2 * threads):
+                meter.advance(1)
 
     def trust(self, shards: Sequence[Shard]) -> None:
         """Accept the files as they are now, unhashed. A later change is still noticed."""
@@ -113,21 +118,3 @@ class LocalFolder:
 
 def _stamp(status: os.stat_result) -> Stamp:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def for_each(
-    action: Callable[[Shard], None],
-    shards: Sequence[Shard],
-    title: str,
-    threads: int,
-    stop: Callable[[], None] = lambda: None,
-) -> None:
-    """Run in parallel, up to the first error. `stop` should abort the running actions."""
-    pool = ThreadPoolExecutor(threads)
-    try:
-        with progress(title, len(shards), "shards") as meter:
-            for _ in pool.map(action, shards):
-                meter.advance(1)
-    finally:
-        stop()
-        pool.shutdown(cancel_futures=True)

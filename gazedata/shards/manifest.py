@@ -95,6 +95,10 @@ class Shard:
             raise ValueError(f"the image hashes of {self.name} do not match its counts")
 
     @property
+    def samples(self) -> int:
+        return sum(group.samples for group in self.groups)
+
+    @property
     def rows(self) -> np.ndarray:
         return np.frombuffer(base64.b64decode(self.index), INDEX_ROW)
 

@@ -5,20 +5,22 @@ are not used. A cached shard is named by its hash: a new upload never changes a 
 """
 
 import errno
+import functools
+import os
 import re
-import shutil
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ..common.errors import GazekitError, counted, missing_extra
-from ..common.files import LOCK_NAME, atomic_path, cache_folder, remove_partial_files, writing
+from ..common.cache import ENLARGE, Cache, Hold, open_cache
+from ..common.errors import GazekitError, missing_extra
+from ..common.files import atomic_path, cache_folder, remove_partial_versions, writing
 from ..common.serialization import digest, load_json
-from ..common.workers import available_cores
 from ..progress import note
-from .local import LocalFolder, for_each, shard_problem
+from .local import LocalFolder, shard_problem
 from .manifest import (
     FORMAT_VERSION,
     MANIFEST_NAME,
@@ -29,9 +31,7 @@ from .manifest import (
 )
 from .urls import Url
 
-PARALLEL_DOWNLOADS = 8
-QUIET_WAIT_S = 2.0
-
+HASHED_MTIME_S = 1_000_000_000
 ATTEMPTS, FIRST_PAUSE_S = 4, 1.0
 """The pause doubles with each attempt."""
 TIMEOUT_S = 20.0
@@ -40,12 +40,21 @@ _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT)
 _UPLOAD = "Name a folder that `gazekit normalize` wrote, and upload all of it."
 
 
+def shard_cache() -> Cache:
+    return open_cache("shards")
+
+
 class RemoteFolder:
     def __init__(self, url: Url, offline: bool) -> None:
         self._url, self._offline = url, offline
-        self._cache = _caches() / digest(str(url))[:16]
+        self._cache = cache_folder() / "shards" / digest(str(url))[:16]
         self._checked: set[str] = set()
-        """The names of the shards that this process has verified."""
+        """The names of the shards that this process has found whole."""
+        self._downloaders: dict[int, _Downloader] = {}
+        """By process, since connections do not survive a fork."""
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_downloaders": {}}
 
     def __str__(self) -> str:
         return str(self._url)
@@ -56,9 +65,9 @@ class RemoteFolder:
     def manifest(self) -> Manifest:
         if self._offline:
             return read_manifest(self._cache)
-        downloader = _Downloader(self._url)
-        with self._locked(), atomic_path(self._cache / MANIFEST_NAME) as partial:
-            downloader.download(MANIFEST_NAME, partial, MAX_MANIFEST_BYTES, lambda path: None)
+        path = self._cache / MANIFEST_NAME
+        with self._sole_writer(path), atomic_path(path) as partial:
+            self._downloader().download(MANIFEST_NAME, partial, MAX_MANIFEST_BYTES, lambda _: None)
             try:
                 return load_json(Manifest, partial, FORMAT_VERSION, "Upload it again.")
             except GazekitError as error:
@@ -66,93 +75,88 @@ class RemoteFolder:
                 raise GazekitError(str(error).replace(str(partial), shown)) from None
 
     def read(self, shard: Shard, start: int, stop: int) -> bytes:
-        if shard.name not in self._checked:
-            fetch_together([(self, [shard])])
-        with self._file(shard).open("rb", buffering=0) as file:
-            file.seek(start)
-            return file.read(stop - start)
+        holds = []
+        while True:
+            if shard.name not in self._checked:
+                holds.append(self.hold(shard))
+                self.fetch(shard)
+            try:
+                with self._file(shard).open("rb", buffering=0) as file:
+                    file.seek(start)
+                    return file.read(stop - start)
+            except FileNotFoundError:  # It has been evicted.
+                self._checked.discard(shard.name)
 
-    def absent_bytes(self, shards: Sequence[Shard]) -> int:
-        return sum(shard.size_bytes for shard in shards if not self._file(shard).exists())
+    def hold(self, shard: Shard) -> Hold:
+        return shard_cache().hold(self._file(shard), shard.size_bytes)
 
-    def fetch(self, shards: Sequence[Shard]) -> None:
-        if not (absent := self._missing_or_damaged(shards)):
-            return
-        if self._offline:
-            raise GazekitError(f"{self}/{absent[0].name} is not in the cache.")
-        with self._locked():
-            if missing := self._missing_or_damaged(
-                absent
-            ):  # Another process may have fetched them.
-                self._download(missing)
+    def fetch(self, shard: Shard, stopped: threading.Event | None = None) -> None:
+        """Bring it into the cache, unless it is there. Setting `stopped` aborts the download."""
+        hold = self.hold(shard)
+        if not _is_marked(hold.path, shard):
+            with self._sole_writer(hold.path):  # Another process may get there first.
+                if not _is_marked(hold.path, shard) and shard_problem(hold.path, shard):
+                    self._download(shard, hold, stopped)
+                _mark(hold.path)
+        _mark(hold.path)
+        self._checked.add(shard.name)
 
     def _file(self, shard: Shard) -> Path:
         return self._cache / f"{shard.sha256}.tar"
 
-    def _missing_or_damaged(self, shards: Sequence[Shard]) -> list[Shard]:
-        def check(shard: Shard) -> None:
-            if shard_problem(self._file(shard), shard) is None:
-                self._checked.add(shard.name)
+    def _download(self, shard: Shard, hold: Hold, stopped: threading.Event | None) -> None:
+        if self._offline:
+            raise GazekitError(f"{self}/{shard.name} is not in the cache.")
+        if shard.size_bytes > (cache := shard_cache()).limit_bytes:
+            raise GazekitError(
+                f"{self}/{shard.name} takes {megabytes(shard.size_bytes)}, and the cache is "
+                f"limited to {megabytes(cache.limit_bytes)}. {ENLARGE}"
+            )
+        _note_once(f"Fetching shards of {self} into {self._cache}")
+        hold.path.unlink(missing_ok=True)
+        cache.make_room(hold)
+        with atomic_path(hold.path) as partial:
+            self._downloader().download(
+                shard.name, partial, shard.size_bytes, lambda p: shard_problem(p, shard), stopped
+            )
 
-        if unchecked := [shard for shard in shards if shard.name not in self._checked]:
-            for_each(check, unchecked, f"Checking {self}", available_cores())
-        return [shard for shard in unchecked if shard.name not in self._checked]
-
-    def _download(self, shards: list[Shard]) -> None:
-        def download(shard: Shard) -> None:
-            self._file(shard).unlink(missing_ok=True)
-            with atomic_path(self._file(shard)) as partial:
-                downloader.download(
-                    shard.name, partial, shard.size_bytes, lambda path: shard_problem(path, shard)
-                )
-            self._checked.add(shard.name)
-
-        size = _megabytes(sum(shard.size_bytes for shard in shards))
-        note(f"Fetching {counted(len(shards), 'shard')} ({size}) of {self} into {self._cache}")
-        downloader = _Downloader(self._url)
-        for_each(download, shards, "Fetching", PARALLEL_DOWNLOADS, downloader.stopped.set)
+    def _downloader(self) -> "_Downloader":
+        if os.getpid() not in self._downloaders:
+            self._downloaders[os.getpid()] = _Downloader(self._url)
+        return self._downloaders[os.getpid()]
 
     @contextmanager
-    def _locked(self) -> Iterator[None]:
-        """One process downloads, and the others then find its files."""
-        from filelock import FileLock, Timeout
+    def _sole_writer(self, path: Path) -> Iterator[None]:
+        from filelock import FileLock
 
-        lock = FileLock(self._cache / LOCK_NAME)
+        # Lock files cannot be deleted safely, so files share a bounded number of them.
+        lock_path = cache_folder() / "locks" / digest(str(path))[:3]
         with writing(self._cache):
-            self._cache.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire(timeout=QUIET_WAIT_S)
-            except Timeout:
-                note(f"Waiting for another process, which is fetching {self}")
-                lock.acquire()
-        try:
-            remove_partial_files(self._cache)
+            for folder in (self._cache, lock_path.parent):
+                folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(lock_path):
+            remove_partial_versions(path)
             yield
-        finally:
-            lock.release()
 
 
 ShardFolder = LocalFolder | RemoteFolder
+_note_once = functools.cache(note)
 
 
-def fetch_together(wanted: Sequence[tuple[ShardFolder, Sequence[Shard]]]) -> None:
-    """Fetch from the remote ones of these folders, if the disk has room for all of it."""
-    remote = [(folder, shards) for folder, shards in wanted if isinstance(folder, RemoteFolder)]
-    absent_bytes = sum(folder.absent_bytes(shards) for folder, shards in remote)
-    if absent_bytes and absent_bytes > (free_bytes := shutil.disk_usage(_caches()).free):
-        raise GazekitError(
-            f"The shards to fetch take {_megabytes(absent_bytes)}, and {_caches()} has "
-            f"{_megabytes(free_bytes)} free. Make room, or set GAZEKIT_CACHE to a larger disk."
-        )
-    for folder, shards in remote:
-        folder.fetch(shards)
+def _mark(path: Path) -> None:
+    """As hashed, and as just used. Any write changes the time, so each node hashes a shard once."""
+    with suppress(OSError):
+        os.utime(path, (time.time(), HASHED_MTIME_S))
 
 
-def _caches() -> Path:
-    return cache_folder() / "shards"
+def _is_marked(path: Path, shard: Shard) -> bool:
+    with suppress(FileNotFoundError):
+        status = path.stat()
+        return (status.st_size, status.st_mtime) == (shard.size_bytes, HASHED_MTIME_S)
+    return False
 
 
-def _megabytes(size_bytes: int) -> str:
+def megabytes(size_bytes: int) -> str:
     return f"{size_bytes / 1e6:,.2f} MB"
 
 
@@ -161,18 +165,23 @@ class _Downloader:
 
     def __init__(self, folder: Url) -> None:
         self._folder, self._files = folder, _file_system(folder.scheme)
-        self.stopped = threading.Event()
-        """Set it to end every download that is under way."""
 
     def download(
-        self, name: str, path: Path, max_bytes: int, find_problem: Callable[[Path], str | None]
+        self,
+        name: str,
+        path: Path,
+        max_bytes: int,
+        find_problem: Callable[[Path], str | None],
+        stopped: threading.Event | None = None,
     ) -> None:
         """Write the file to `path`. `find_problem` says what is wrong with a copy, if anything."""
         import fsspec  # Slow to import.
 
+        stopped = stopped or threading.Event()
+
         def after_chunk(size_bytes: int | None, received_bytes: int) -> None:
             """Raising here is the only way to abort a download in fsspec."""
-            if self.stopped.is_set():
+            if stopped.is_set():
                 raise InterruptedError
             if received_bytes > max_bytes:
                 raise _TooLong
@@ -194,7 +203,7 @@ class _Downloader:
                 remedy = "Check the URL and the network, and run the command again."
             if problem is None:
                 return
-            if attempt == ATTEMPTS or self.stopped.wait(FIRST_PAUSE_S * 2 ** (attempt - 1)):
+            if attempt == ATTEMPTS or stopped.wait(FIRST_PAUSE_S * 2 ** (attempt - 1)):
                 raise GazekitError(f"{shown} {problem}, after {attempt} attempts. {remedy}")
             note(f"Trying {shown} again")
 

@@ -64,13 +64,16 @@ class Sample:
     def from_tar(cls, span: bytes) -> Self:
         """The inverse of `to_tar`. Bad bytes raise ValueError, KeyError or TypeError."""
         name, jpeg, end = _read_member(span, 0)
-        fields = json.loads(_read_member(span, end)[1])
+        return cls.from_members(name.removesuffix(".jpg"), jpeg, _read_member(span, end)[1])
+
+    @classmethod
+    def from_members(cls, key: str, jpeg: bytes, text: bytes) -> Self:
+        fields = json.loads(text)
         arrays = {
             label: None if fields[label] is None else np.array(fields[label], float).reshape(shape)
             for label, shape in ARRAY_SHAPES.items()
         }
         labels = Labels(**arrays, mirrored=fields["mirrored"])
-        key = name.removesuffix(".jpg")
         return cls(key, jpeg, fields["source"], fields["subject"], fields["split"], labels)
 
 

@@ -50,8 +50,8 @@ class Biwi(Source):
         if center_mm[2] < BOX_SIDE_MM:
             raise BadFile("face behind the camera", entry.place)
         box_px = camera.project(center_mm + np.outer([-0.5, 0.5], [BOX_SIDE_MM, BOX_SIDE_MM, 0]))
-        photo, image = self.download.photo(entry.source)
-        face = face_in_box(default_finder(), image, camera, box_px.ravel(), head)
+        photo = self.download.photo(entry.source)
+        face = face_in_box(default_finder(), photo.pixels, camera, box_px.ravel(), head)
         if self.preset != "benchmark":
             return Frame(photo, replace(face, head_rotation=head))
         # Published tables score the stored rotation on a plain crop.

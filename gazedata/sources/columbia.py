@@ -42,9 +42,9 @@ class Columbia(Source):
 
     def load(self, entry: Entry) -> Frame:
         """The name's head angle is nominal, so the head pose comes from the landmarks."""
-        photo, image = self.download.photo(entry.source)
+        photo = self.download.photo(entry.source)
         try:
-            face = main_face(default_finder(), image, FIELD_OF_VIEW.camera(*photo.size_px))
+            face = main_face(default_finder(), photo.pixels, FIELD_OF_VIEW.camera(*photo.size_px))
         except NoMainFace as reason:
             raise Filtered(str(reason)) from None
         pitch_rad, yaw_rad = map(math.radians, entry.annotation)

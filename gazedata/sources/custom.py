@@ -85,7 +85,7 @@ class Custom(Source):
         fields, rig_fields, mirrored = entry.annotation
         row, rig = LabelRow._make(fields), Rig.from_builtins(rig_fields)
         is_photo = row.source == row.image
-        photo, image = self.download.photo(row.image) if is_photo else self._video_frame(row)
+        photo = self.download.photo(row.image) if is_photo else self._video_frame(row)
         photo = replace(photo, mirrored=mirrored)
         if row.normalized:
             return Crop(photo, row.crop_labels())
@@ -94,12 +94,12 @@ class Custom(Source):
         except ValueError as error:
             raise BadFile("not from that camera", entry.source, str(error)) from None
         try:
-            face = find_row_face(default_finder(), row, image, camera, mirrored)
+            face = find_row_face(default_finder(), row, photo.pixels, camera, mirrored)
         except NoMainFace as reason:
             raise Filtered(str(reason)) from None
         return Frame(photo, row.labelled(face, rig.screen))
 
-    def _video_frame(self, row: LabelRow) -> tuple[Photo, Image]:
+    def _video_frame(self, row: LabelRow) -> Photo:
         if self.download.stamp(row.image) is None:
             self.download.read(row.image)  # Raises the error that a missing image gets.
         try:
@@ -107,7 +107,7 @@ class Custom(Source):
         except (GazekitError, ValueError) as error:
             raise BadFile(UNDECODABLE, row.source, str(error)) from None
         content = cv2.imencode(".bmp", image[..., ::-1])[1].tobytes()
-        return Photo(content, (image.shape[1], image.shape[0])), image
+        return Photo(content, image)
 
 
 def _key(image: str, face_number: int) -> str:

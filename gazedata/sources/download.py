@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import IO, Any, Self, TypeVar
 
 from ..common.errors import GazekitError
-from ..images import Image, Jpeg, Photo, decode_photo, jpeg_size_px
+from ..images import Jpeg, Photo, decode_photo, jpeg_size_px
 
 T = TypeVar("T")
 
@@ -140,14 +140,13 @@ class RawStore(ABC):
         except ValueError as error:
             raise BadFile(UNDECODABLE, name, str(error)) from None
 
-    def photo(self, name: str) -> tuple[Photo, Image]:
-        """An image in any format, and its pixels."""
+    def photo(self, name: str) -> Photo:
+        """An image in any format."""
         content = self.read(name)
         try:
-            image = decode_photo(content)
+            return Photo(content, decode_photo(content))
         except ValueError as error:
             raise BadFile(UNDECODABLE, name, str(error)) from None
-        return Photo(content, (image.shape[1], image.shape[0])), image
 
     def lines(self, name: str) -> Iterator[tuple[str, str]]:
         """The location and the text of each line that is not blank, with `/` for backslashes."""

@@ -50,9 +50,7 @@ class LabelFiles(Source):
             mirrored=side == "right",
         )
         is_jpeg = entry.source.lower().endswith((".jpg", ".jpeg"))
-        image = (
-            self.download.jpeg(entry.source) if is_jpeg else self.download.photo(entry.source)[0]
-        )
+        image = self.download.jpeg(entry.source) if is_jpeg else self.download.photo(entry.source)
         return Crop(image, labels)
 
     def rows(self, name: str, *needed: str) -> Iterator[tuple[str, dict[str, str]]]:

@@ -27,6 +27,10 @@ class Eyediap(LabelFiles):
     def __init__(self, download: RawStore) -> None:
         super().__init__(download, download.find(r"Label/p\d\d?\.label"))
 
+    @classmethod
+    def is_root(cls, folder: RawStore) -> bool:
+        return super().is_root(folder) and not folder.find(r"Label/p0\d\.label")  # MPIIFaceGaze's.
+
     def unread(self) -> list[str]:
         return self.download.unused_paths("Label", [*self.files, "Label/ClusterLabel"])
 

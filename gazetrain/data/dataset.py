@@ -2,7 +2,8 @@
 
 import bisect
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +25,8 @@ from gazedata.normalize import Labels, gaze_as
 from gazedata.shards.index import Mask, Shards, open_shards
 from gazedata.shards.manifest import OPTIONAL_LABELS
 from gazedata.shards.people import People
+from gazedata.shards.prefetch import prefetch, require_room
+from gazedata.shards.sample import Sample
 
 from ..batch import MEASURED, read_fields, stored_fields
 from ..runs.lineage import has_raw_hashes
@@ -38,6 +41,9 @@ class GazeDataset(torch.utils.data.Dataset):
     def __init__(self, datasets: Sequence[Shards], framing: Framing) -> None:
         self.datasets, self.framing = datasets, framing
         self._starts = [0, *itertools.accumulate(map(len, datasets))]
+        self.shards = [shard for part in datasets for shard in part.placed()]
+        self.shard_starts = np.cumsum([0, *(shard.samples for _, shard in self.shards)])
+        self.is_remote = any(part.is_remote for part in datasets)
         self._eye_landmarks: dict[int, FloatArray | None] = {}
 
     def __len__(self) -> int:
@@ -46,7 +52,10 @@ class GazeDataset(torch.utils.data.Dataset):
     def __getitem__(self, index: int) -> dict[str, Any]:
         """A sample as arrays that a plain `DataLoader` stacks. Unknown labels are NaN."""
         index = range(len(self))[index]
-        image, labels = self.example(index)
+        return self.as_arrays(index, self.sample(index))
+
+    def as_arrays(self, index: int, sample: Sample) -> dict[str, Any]:
+        image, labels = self.example(index, sample)
         fields = read_fields([labels], (), stored_fields()) | self.identities(np.array([index]))
         return {"images": image} | {name: values[0] for name, values in fields.items()}
 
@@ -70,10 +79,24 @@ class GazeDataset(torch.utils.data.Dataset):
         """Of the chosen samples, given one mask for each dataset."""
         return np.flatnonzero(np.concatenate(list(masks)))
 
-    def example(self, index: int) -> tuple[Image, Labels]:
+    def shard_of(self, indices: Indices) -> Indices:
+        """Their numbers in `shards`."""
+        return np.searchsorted(self.shard_starts, indices, side="right") - 1
+
+    def sample(self, index: int) -> Sample:
         number = bisect.bisect_right(self._starts, index) - 1
-        shards = self.datasets[number]
-        sample, stored = shards[index - self._starts[number]], shards.manifest.settings.framing
+        return self.datasets[number][index - self._starts[number]]
+
+    def samples(self, indices: Indices) -> Generator[Sample, None, None]:
+        """In this order, for which remote shards are downloaded ahead."""
+        with closing(prefetch(self.shards, self.shard_of(indices).tolist())) as ready:
+            for index, _ in zip(indices.tolist(), ready, strict=True):
+                yield self.sample(index)
+
+    def example(self, index: int, sample: Sample | None = None) -> tuple[Image, Labels]:
+        """Decoded, in the model's framing. Pass the `sample` if it has been read already."""
+        shards = self.datasets[bisect.bisect_right(self._starts, index) - 1]
+        sample, stored = sample or self.sample(index), shards.manifest.settings.framing
         image, labels = sample.image, sample.labels
         if self.average_eyes and labels.eye_centers_px is None:
             labels = replace(labels, eye_centers_px=stored.average_eyes_px)
@@ -81,9 +104,9 @@ class GazeDataset(torch.utils.data.Dataset):
             image, labels = _reframe(image, labels, stored, self.framing)
         return image, labels
 
-    def measured_example(self, index: int) -> tuple[Image, Labels]:
+    def measured_example(self, index: int, sample: Sample | None = None) -> tuple[Image, Labels]:
         """With the eye landmarks, which take far longer than decoding, and so are kept."""
-        image, labels = self.example(index)
+        image, labels = self.example(index, sample)
         if index not in self._eye_landmarks:
             measured = with_eye_landmarks(image, labels, self.framing)
             self._eye_landmarks[index] = measured.eye_landmarks
@@ -135,6 +158,18 @@ def open_dataset(
     Unless `split` or `subjects` names them, the people of an official test split are left out.
     Excluding a subject also excludes anyone who shares an image with them.
     """
+    dataset, indices = choose_samples(shards, split, subjects, exclude_subjects)
+    needed = [dataset.shards[number] for number in np.unique(dataset.shard_of(indices))]
+    require_room(needed, "Or use gazetrain.stream, which needs little room.")
+    return torch.utils.data.Subset(dataset, indices.tolist())
+
+
+def choose_samples(
+    shards: str | Path,
+    split: str | None,
+    subjects: str | Iterable[str] | None,
+    exclude_subjects: str | Iterable[str],
+) -> tuple[GazeDataset, Indices]:
     opened = open_shards(shards)
     chosen = np.ones(len(opened), bool) if split is None else opened.of_split(split)
     chosen &= True if subjects is None else opened.of_subjects(subjects)
@@ -144,8 +179,7 @@ def open_dataset(
     chosen &= ~People([opened]).all_samples([excluded])[0]
     if not chosen.any():
         raise UsageError(f"No sample of {opened.folder} is in that split and of those subjects.")
-    dataset = GazeDataset([opened], opened.manifest.settings.framing)
-    return torch.utils.data.Subset(dataset, np.flatnonzero(chosen).tolist())
+    return GazeDataset([opened], opened.manifest.settings.framing), np.flatnonzero(chosen)
 
 
 def _reframe(

@@ -6,15 +6,20 @@ shard's bytes and the framing, so stale features cannot be found. It ends in its
 
 import copy
 import hashlib
+import os
+from collections.abc import Callable
+from functools import cached_property
+from typing import BinaryIO
 
 import numpy as np
 import torch
 from torch import nn
 
+from gazedata.common.cache import Hold, open_cache
 from gazedata.common.errors import GazekitError
-from gazedata.common.files import cache_folder, write_atomically
+from gazedata.common.files import write_atomically
 from gazedata.common.serialization import digest
-from gazedata.progress import Meter, note, progress
+from gazedata.progress import note, progress
 
 from ..batch import trial_arrays
 from ..hardware import Hardware
@@ -23,6 +28,8 @@ from ..models.tracing import computation_digest
 from .dataset import GazeDataset, Indices
 from .loader import BatchLoader
 
+MAX_SAMPLE_BYTES = 2 * 2048 * 2
+"""Two views of ResNet50's features."""
 CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -34,62 +41,74 @@ class FeatureCache:
     ) -> None:
         self._trunk, self._dataset, self._hardware = trunk, dataset, hardware
         self._views = 2 if mirror else 1
-        shards = [shard for part in dataset.datasets for shard in part.shards]
-        self._starts = np.cumsum([0, *(len(shard.rows) for shard in shards)])
+        self._starts = dataset.shard_starts
         images = torch.from_numpy(trial_arrays(1, dataset.framing.size_px)["images"])
         computation = computation_digest(copy.deepcopy(trunk).cpu().eval(), images)
         common = (computation, dataset.framing, self._views, hardware.bfloat16)
-        folder = cache_folder() / "head-features"
+        self._cache = open_cache("head-features")
         self._paths = [
-            folder / digest((common, part.manifest.settings.framing, shard.sha256))
+            self._cache.folder / digest((common, part.manifest.settings.framing, shard.sha256))
             for part in dataset.datasets
             for shard in part.shards
         ]
         self._row_bytes: dict[int, int] = {}
+        self._holds: dict[int, Hold] = {}
 
     def prepare(self, indices: Indices) -> None:
-        """Compute what the cache lacks for these samples."""
-        needed = np.unique(self._shard_of(indices)).tolist()
+        """Compute what the cache lacks for these samples, and keep it all from being evicted."""
+        needed = np.unique(self._dataset.shard_of(indices)).tolist()
+        self._holds |= {number: self._cache.hold(self._paths[number]) for number in needed}
         ranks = self._hardware.ranks
         self._fill(needed[ranks.rank :: ranks.world_size])
         ranks.barrier()
         # If each node has its own cache, its ranks fill the gaps from different places.
         first = len(needed) * ranks.rank // ranks.world_size
         self._fill(needed[first:] + needed[:first])
+        vars(self).pop("_fast_trunk", None)
 
     def _fill(self, numbers: list[int]) -> None:
         missing = [n for n in numbers if n not in self._row_bytes and not self._adopt(n)]
         if not missing:
             return
         total = sum(len(self._indices(number)) for number in missing)
-        note(f"Computing the head features of {total:,} faces, once, into {self._paths[0].parent}")
-        try:
-            self._paths[0].parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise GazekitError(
-                f"Cannot make {error.filename}: {error.strerror}. Set GAZEKIT_CACHE to a folder "
-                "that you can write to."
-            ) from None
-        trunk = self._hardware.place(folded(self._trunk, self._dataset.framing.size_px))
+        note(f"Computing the head features of {total:,} faces, once, into {self._cache.folder}")
         with progress("Head features", total, "faces") as meter:
             for number in missing:
                 if self._adopt(number):  # Another process has got there first.
                     meter.advance(len(self._indices(number)))
-                    continue
-                content = self._compute(trunk, self._indices(number), meter).tobytes()
-                write_atomically(self._paths[number], content + hashlib.sha256(content).digest())
-                self._adopt(number)
+                else:
+                    self._store(number, meter.advance)
 
     def __call__(self, indices: Indices) -> np.ndarray:
-        rows = []
-        for index, number in zip(indices, self._shard_of(indices).tolist(), strict=True):
-            with self._paths[number].open("rb", buffering=0) as file:
-                file.seek((index - self._starts[number]) * self._row_bytes[number])
-                rows.append(np.frombuffer(file.read(self._row_bytes[number]), np.float16))
-        return np.stack(rows).reshape(len(indices), self._views, -1)
+        numbers, rows = self._dataset.shard_of(indices), {}
+        for number in np.unique(numbers).tolist():
+            with self._open(number) as file:
+                for index in indices[numbers == number].tolist():
+                    file.seek((index - self._starts[number]) * self._row_bytes[number])
+                    rows[index] = np.frombuffer(file.read(self._row_bytes[number]), np.float16)
+        return np.stack([rows[i] for i in indices.tolist()]).reshape(len(indices), self._views, -1)
 
-    def _shard_of(self, indices: Indices) -> Indices:
-        return np.searchsorted(self._starts, indices, side="right") - 1
+    def _open(self, number: int) -> BinaryIO:
+        """A shard's file, which is computed if it is missing or has been evicted."""
+        while True:
+            if number not in self._row_bytes and not self._adopt(number):
+                self._store(number, lambda count: None)
+            try:
+                if number not in self._holds:
+                    os.utime(self._paths[number])  # The least recently used go first.
+                return self._paths[number].open("rb", buffering=0)
+            except FileNotFoundError:
+                self._row_bytes.pop(number, None)
+
+    def _store(self, number: int, advance: Callable[[int], None]) -> None:
+        content = self._compute(self._indices(number), advance).tobytes()
+        self._cache.make_room(self._cache.hold(self._paths[number], len(content)))
+        write_atomically(self._paths[number], content + hashlib.sha256(content).digest())
+        self._adopt(number)
+
+    @cached_property
+    def _fast_trunk(self) -> nn.Module:
+        return self._hardware.place(folded(self._trunk, self._dataset.framing.size_px))
 
     def _indices(self, number: int) -> Indices:
         return np.arange(self._starts[number], self._starts[number + 1])
@@ -97,9 +116,10 @@ class FeatureCache:
     def _adopt(self, number: int) -> bool:
         """Use a shard's file if it is there and whole."""
         path = self._paths[number]
-        if not path.exists():
+        try:
+            content = path.read_bytes()
+        except FileNotFoundError:
             return False
-        content = path.read_bytes()
         if hashlib.sha256(content[:-CHECKSUM_BYTES]).digest() != content[-CHECKSUM_BYTES:]:
             note(f"The cached features {path} are damaged, and will be computed again.")
             path.unlink(missing_ok=True)
@@ -107,15 +127,14 @@ class FeatureCache:
         self._row_bytes[number] = (len(content) - CHECKSUM_BYTES) // len(self._indices(number))
         return True
 
-    @torch.inference_mode()
-    def _compute(self, trunk: nn.Module, indices: Indices, meter: Meter) -> np.ndarray:
-        blocks = []
+    def _compute(self, indices: Indices, advance: Callable[[int], None]) -> np.ndarray:
+        trunk, blocks = self._fast_trunk, []
         for batch in BatchLoader(self._dataset, self._hardware.device).scan(indices):
             views = [batch.images, batch.images.flip(2)] if self._views == 2 else [batch.images]
-            with self._hardware.autocast():
+            with torch.inference_mode(), self._hardware.autocast():
                 features = [trunk(view) for view in views]
             blocks.append(torch.stack(features, dim=1).half())
-            meter.advance(len(batch.images))
+            advance(len(batch.images))
         result = torch.cat(blocks).cpu().numpy()
         if not np.isfinite(result).all():
             raise GazekitError("The head trunk gives non-finite features. Use another --head.")

@@ -12,7 +12,7 @@ from gazedata.common.errors import GazekitError, UsageError, shortlist
 from gazedata.geometry import FloatArray
 from gazedata.normalize import Labels, gaze_as
 from gazedata.progress import note, progress
-from gazedata.shards.index import Shards, fetch_shards, open_shards
+from gazedata.shards.index import Shards, open_shards
 from gazedata.shards.manifest import REBUILD
 from gazedata.sources import source_of
 
@@ -22,7 +22,7 @@ from ..data.dataset import GazeDataset, Indices
 from ..data.feature_cache import FeatureCache
 from ..data.loader import BatchLoader
 from ..data.splits import Selection, select
-from ..distributed import Ranks, join_ranks
+from ..distributed import Ranks, is_first_on_node, join_ranks
 from ..hardware import choose_hardware, handle_out_of_memory
 from ..models import folded
 from ..models.base import Model
@@ -53,7 +53,7 @@ def evaluate(
     The model runs in float32. Its frozen head trunk runs as in training, through the feature
     cache, unless `precision` is "float32".
     """
-    opened = open_shards(shards)
+    opened = open_shards(shards, verify=is_first_on_node())
     finished = open_model_run(run)
     label = TASKS[finished.settings.task].label
     if calibration_points is not None and (calibration_points < 1 or label != "gaze"):
@@ -85,7 +85,6 @@ def score(
 ) -> tuple[Evaluation, Predictions]:
     task, dataset = TASKS[run.settings.task], GazeDataset([shards], run.settings.framing)
     indices, framing = dataset.indices([selection.mask]), shards.manifest.settings.framing
-    fetch_shards([shards], [selection.mask])
     notes = _notes(run, dataset, selection)
     for text in notes:
         note(text)
@@ -128,7 +127,9 @@ def score(
         shards=shards.location,
         shards_checksum=shards.fingerprint,
         weights_checksum=run.result.weights_checksum,
-        screen=screen_score(shards, indices, predicted) if is_gaze else None,
+        screen=screen_score(shards.manifest, columns["subject"], stored, predicted)
+        if is_gaze
+        else None,
         calibrated=calibrated_score(shards, indices, predicted, labels, points) if points else None,
         gaze_labels=framing.gaze_labels if is_gaze else None,
         uncertainty=None
@@ -191,7 +192,7 @@ def _run_model(
 
 def _describe(shards: Shards, indices: Indices) -> tuple[Predictions, list[Labels]]:
     """Each sample's names, and its labels as the shards hold them."""
-    samples = map(shards.__getitem__, indices.tolist())
+    samples = shards.read(indices)
     *names, labels = zip(*((s.key, s.subject, s.source, s.labels) for s in samples), strict=True)
     columns = dict(zip(TEXT_COLUMNS, map(np.array, names), strict=True))
     return columns | {"position": indices}, list(labels)

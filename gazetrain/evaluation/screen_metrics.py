@@ -1,5 +1,6 @@
 """The errors that a person at a screen would meet: in millimetres, and after calibrating."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,9 +9,10 @@ from gazedata.common.errors import GazekitError
 from gazedata.faces.builtin import MIN_PX_PER_MM, read_eyes
 from gazedata.faces.iris import with_eye_landmarks
 from gazedata.geometry import FloatArray, angle_between_deg, mirror_gaze, wrap_rad
-from gazedata.normalize import gaze_in_camera
+from gazedata.normalize import Labels, gaze_in_camera
 from gazedata.progress import progress
 from gazedata.shards.index import Shards
+from gazedata.shards.manifest import Manifest
 
 from ..data.dataset import Indices
 from ..inference.calibration import Correction, calibration_cues, pitch_and_yaw_rad
@@ -20,15 +22,13 @@ DRAWS = 20
 """Of each person's calibration points: one draw alone is lucky or unlucky."""
 
 
-def screen_score(shards: Shards, indices: Indices, predicted: FloatArray) -> ScreenScore | None:
+def screen_score(
+    manifest: Manifest, subjects: Iterable[str], stored: Sequence[Labels], predicted: FloatArray
+) -> ScreenScore | None:
     """Of predictions in the shards' own label convention. None if no ray meets a known screen."""
-    manifest, framing, distances_mm = shards.manifest, shards.manifest.settings.framing, []
-    targets_mm = []
-    if not manifest.screens:
-        return None
-    for position, prediction in zip(indices.tolist(), predicted, strict=True):
-        sample = shards[position]
-        screen, labels = manifest.screens.get(sample.subject), sample.labels
+    framing, distances_mm, targets_mm = manifest.settings.framing, [], []
+    for subject, labels, prediction in zip(subjects, stored, predicted, strict=True):
+        screen = manifest.screens.get(subject)
         if screen and labels.face_center_mm is not None:
             true = gaze_in_camera(labels, framing)
             gazes = np.stack([true, gaze_in_camera(replace(labels, gaze=prediction), framing)])
@@ -48,7 +48,7 @@ def screen_score(shards: Shards, indices: Indices, predicted: FloatArray) -> Scr
 def calibrated_score(
     shards: Shards, indices: Indices, predicted: FloatArray, labels: FloatArray, points: int
 ) -> CalibratedScore:
-    samples = map(shards.__getitem__, indices.tolist())
+    samples = shards.read(indices)
     described = ((sample.subject, sample.source, sample.labels.mirrored) for sample in samples)
     subjects, sources, mirrored = map(np.array, zip(*described, strict=True))
     # A fit sees the person as they are, so mirror images are turned back.
@@ -76,7 +76,7 @@ def _cues(shards: Shards, indices: Indices) -> FloatArray | None:
     if framing.px_per_mm < MIN_PX_PER_MM:
         return None
     with progress("Measuring eyes", len(indices), "faces") as meter:
-        for sample in map(shards.__getitem__, indices.tolist()):
+        for sample in shards.read(indices):
             crop, labels = sample.image, sample.labels
             if labels.mirrored:
                 crop, labels = np.ascontiguousarray(crop[:, ::-1]), labels.mirror(framing.size_px)

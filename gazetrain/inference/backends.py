@@ -125,8 +125,8 @@ class OnnxBackend(Backend):
             raise missing_extra("onnx", "Running an ONNX file", error) from None
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # Failures are raised, and need no second report.
-        # Idle threads would spin on the cores that the face finder needs next.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        # Idle threads would spin on the cores that other frames need.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
             options.intra_op_num_threads = int(threads)
         try:

@@ -2,18 +2,21 @@
 
 import itertools
 import sys
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Executor, Future
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from gazedata.common.errors import GazekitError, UsageError, shortlist
 from gazedata.common.files import remove_partial_versions, require_apart
 from gazedata.common.ownership import require_replaceable
 from gazedata.common.signals import deferred_interrupts
-from gazedata.faces import Tracker
-from gazedata.images import Image, read_photo
+from gazedata.common.workers import map_ahead, opencv_threads, thread_count
+from gazedata.faces import Landmarks, Tracker
+from gazedata.images import Image, is_small_photo, read_photo
 from gazedata.progress import note, progress
 from gazedata.video import USUAL_FRAMES_A_SECOND, VideoFrame, open_video
 
@@ -74,8 +77,9 @@ def predict(
             for path in [results_file, *(path for m, path in drawings.items() if m.is_video)]:
                 remove_partial_versions(path)
         shows_progress = bool(out) or not sys.stdout.isatty()
+        pool = stack.enter_context(opencv_threads())
         job = _Job(
-            predictor, drawings, max_frames, smooth, not out, signals, shows_progress, journal
+            predictor, drawings, max_frames, smooth, not out, signals, shows_progress, journal, pool
         )
         results = stack.enter_context(closing(job.results(media)))
         if first := next(results, None):  # With nothing to say, an earlier file stays.
@@ -118,6 +122,15 @@ def _write(out: Path | None, results: Iterable[FrameResult], predictor: Predicto
         print(result.to_json(), flush=True)
 
 
+class _Tracked(NamedTuple):
+    image: Image
+    result: FrameResult
+    found: list[Landmarks]
+    """The faces that `result` has yet to get."""
+    tracker_state: list[Any] | None
+    """None for a frame that the journal already has."""
+
+
 @dataclass(frozen=True)
 class _Job:
     predictor: Predictor
@@ -128,35 +141,63 @@ class _Job:
     signals: list[int]
     shows_progress: bool
     journal: Journal
+    pool: Executor
     tally: Tally = field(default_factory=Tally)
 
     def results(self, media: list[InputSource]) -> Generator[FrameResult, None, None]:
         all_photos = not any(item.is_video for item in media)  # A video has its own bar.
-        for item in self._metered(media, len(media) * all_photos, "photos"):
+        for item, results in self._metered(self._start(media), len(media) * all_photos, "photos"):
             try:
-                if item.error:
-                    raise GazekitError(item.error)
-                yield from self._video(item) if item.is_video else self._photo(item)
+                yield from results
             except GazekitError as error:
                 message = str(error) if str(item) in str(error) else f"{item}: {error}"
                 self.tally.failures.append(message)
                 if len(media) > 1:
                     note(message)
 
-    def _photo(self, item: InputSource) -> Iterator[FrameResult]:
+    def _start(
+        self, media: list[InputSource]
+    ) -> Iterator[tuple[InputSource, Iterator[FrameResult]]]:
+        """Each input with its results. Work on a few small photos begins before their turn."""
+        waiting: deque[tuple[InputSource, Iterator[FrameResult]]] = deque()
+        for item in media:
+            is_small = not (item.error or item.is_video) and is_small_photo(Path(str(item)))
+            while len(waiting) > (self._depth if is_small else 0):
+                yield waiting.popleft()
+            if item.is_video and not item.error:
+                yield item, self._video(item)
+                continue
+            earlier = self.journal.recall(str(item), 0)
+            started = self.pool.submit(self._photo, item, earlier.result if earlier else None)
+            waiting.append((item, self._await_photo(item, started, is_new=not earlier)))
+            if not is_small:
+                yield waiting.pop()
+        yield from waiting
+
+    @property
+    def _depth(self) -> int:
+        return 2 * thread_count()
+
+    def _photo(self, item: InputSource, earlier: FrameResult | None) -> FrameResult:
+        if item.error:
+            raise GazekitError(item.error)
         source, path = str(item), self.drawings.get(item)
-        earlier = self.journal.recall(source, 0)
         if earlier and not path:
-            yield self._counted(earlier.result)
-            return
+            return earlier
         image = read_photo(Path(source))
-        result = earlier.result if earlier else FrameResult(source, 0, self.predictor(image))
-        if not earlier:
-            self.journal.add(result)
-        yield self._counted(result)
+        result = earlier or FrameResult(source, 0, self.predictor(image))
         if path:
             write_image(path, self._drawn(image, result))
-            self.tally.written.append(path)
+        return result
+
+    def _await_photo(
+        self, item: InputSource, started: Future[FrameResult], is_new: bool
+    ) -> Iterator[FrameResult]:
+        result = started.result()
+        if is_new:
+            self.journal.add(result)
+        self.tally.written += [self.drawings[item]] if item in self.drawings else []
+        yield self._counted(result)
 
     def _video(self, item: InputSource) -> Iterator[FrameResult]:
         if isinstance(item.location, int):
@@ -178,30 +219,43 @@ class _Job:
     def _frames(
         self, item: InputSource, frames: Iterable[VideoFrame | CameraFrame], rate: float
     ) -> Iterator[FrameResult]:
-        """Finished frames are decoded again: the tracker knows people by their looks."""
-        source, path, predictor = str(item), self.drawings.get(item), self.predictor
-        track, smoother = Tracker(predictor.finder), Smoother(predictor.screen)
+        path, smoother = self.drawings.get(item), Smoother(self.predictor.screen)
         is_smooth = (item.is_live and self.prints) if self.smooth is None else self.smooth
+        tracked = self._track(str(item), itertools.islice(frames, self.max_frames))
+        # Tracking must go frame by frame, and the rest need not. A camera's results must not wait.
+        finished = map_ahead(self.pool, self._finish, tracked, 0 if item.is_live else self._depth)
         with ExitStack() as stack:
             write = stack.enter_context(video_writer(path, rate)) if path else None
-            for frame in itertools.islice(frames, self.max_frames):
-                seen = predictor.as_seen(image := frame.image)
-                if earlier := self.journal.recall(source, frame.number):
-                    result = earlier.result
-                    track.replay(seen, frame.time_s, earlier.tracker_state)
-                else:
-                    faces = predictor.from_landmarks(seen, track(seen, frame.time_s))
-                    result = FrameResult(source, frame.number, faces, frame.time_s)
-                    self.journal.add(result, track.state())
+            for image, result, _, tracker_state in finished:
+                if tracker_state:
+                    self.journal.add(result, tracker_state)
                 steady = result
                 if is_smooth or (write and self.smooth is None):
-                    steady = replace(result, faces=smoother(result.faces, frame.time_s))
+                    steady = replace(result, faces=smoother(result.faces, result.time_s or 0))
                 if write:
-                    write(self._drawn(image, steady), frame.time_s)
+                    write(self._drawn(image, steady), result.time_s or 0)
                 yield self._counted(steady if is_smooth else result)
                 if self.signals:
                     break
         self.tally.written += [path] if path else []
+
+    def _track(self, source: str, frames: Iterable[VideoFrame | CameraFrame]) -> Iterator[_Tracked]:
+        """Finished frames are decoded again: the tracker knows people by their looks."""
+        track = Tracker(self.predictor.finder)
+        for frame in frames:
+            seen = self.predictor.as_seen(image := frame.image)
+            if earlier := self.journal.recall(source, frame.number):
+                track.replay(seen, frame.time_s, earlier.tracker_state)
+                yield _Tracked(image, earlier.result, [], None)
+            else:
+                result = FrameResult(source, frame.number, [], frame.time_s)
+                yield _Tracked(image, result, track(seen, frame.time_s), track.state())
+
+    def _finish(self, frame: _Tracked) -> _Tracked:
+        if not frame.found:
+            return frame
+        faces = self.predictor.from_landmarks(self.predictor.as_seen(frame.image), frame.found)
+        return frame._replace(result=replace(frame.result, faces=faces))
 
     def _drawn(self, image: Image, result: FrameResult) -> Image:
         return draw(

@@ -83,7 +83,7 @@ class Examined(NamedTuple):
 
 @dataclass(frozen=True)
 class Predictor:
-    """Call it with a photo's path or a uint8 RGB array. Use one for each thread."""
+    """Call it with a photo's path or a uint8 RGB array. Threads may share it."""
 
     backend: Backend
     finder: FaceFinder

@@ -1,5 +1,7 @@
 """A run's model in torch, as a `Backend`."""
 
+import threading
+
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
@@ -12,6 +14,9 @@ from ..hardware import choose_hardware
 from ..models import folded
 from ..runs.run import Run
 from .backends import Backend, ModelMetadata
+
+_ONE_AT_A_TIME = threading.Lock()
+"""A model uses all cores itself, and its hooks are not thread-safe."""
 
 
 class TorchBackend(Backend):
@@ -45,7 +50,8 @@ class TorchBackend(Backend):
 
     @torch.inference_mode()
     def _run(self, arrays: dict[str, np.ndarray]) -> dict[str, FloatArray]:
-        outputs = self.model.outputs(self._faces(arrays))
+        with _ONE_AT_A_TIME:
+            outputs = self.model.outputs(self._faces(arrays))
         return {name: tensor.cpu().double().numpy() for name, tensor in outputs.items()}
 
     def _faces(self, arrays: dict[str, np.ndarray]) -> Faces:

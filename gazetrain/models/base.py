@@ -35,7 +35,7 @@ class GazeEstimate:
     def of(cls, gaze: Tensor) -> Self:
         """The angles of vectors (B, 3), such as a batch's labels."""
         x, y, z = gaze.unbind(-1)
-        return cls(torch.atan2(-y, torch.hypot(x, z)), torch.atan2(-x, -z))
+        return cls(torch.atan2(-y, (x * x + z * z).sqrt()), torch.atan2(-x, -z))
 
     @property
     def angles_rad(self) -> Tensor:

@@ -31,9 +31,10 @@ def row_names(experiments: Sequence[Experiment]) -> list[str]:
     Two rows may have the same name if their `training_data` differs.
     """
     chosen = {key for experiment in experiments for key in experiment.run.record.overrides}
-    traits, models = list(map(_traits, experiments)), list(map(_model_name, experiments))
+    traits, models = [_traits(e, chosen) for e in experiments], list(map(_model_name, experiments))
     names, data = list(models), list(map(training_data, experiments))
-    for key in dict.fromkeys(key for each in traits for key in each):
+    keys = dict.fromkeys(key for each in traits for key in each)
+    for key in sorted(keys, key=lambda key: (not key.startswith("model."), key in _PLACES)):
         words = [each.get(key, "") for each in traits]
         rows = list(zip(models, names, data, words, strict=True))
         is_chosen = key in chosen or key in _ALWAYS or key.startswith("model.")
@@ -62,7 +63,7 @@ def distinct_names(experiments: Sequence[Experiment]) -> list[str]:
     ]
 
 
-_ALWAYS = ("recipe", "size", "init")
+_ALWAYS, _PLACES = ("recipe", "size", "init"), ("folder", "path")
 
 
 def _model_name(experiment: Experiment) -> str:
@@ -75,7 +76,7 @@ def _model_name(experiment: Experiment) -> str:
     return settings.model + ", no head" * has_lost_head
 
 
-def _traits(experiment: Experiment) -> dict[str, str]:
+def _traits(experiment: Experiment, chosen: set[str]) -> dict[str, str]:
     """In words, by their keys in `overrides`. The most telling come first."""
     settings, origins = experiment.run.settings, experiment.run.record.origins
     if settings.recipe_name == BUILTIN:
@@ -83,7 +84,11 @@ def _traits(experiment: Experiment) -> dict[str, str]:
     default = asdict(find_model(settings.model)) if settings.known_config else {}
     if _model_name(experiment) != settings.model:
         default |= asdict(find_model(settings.model).with_head_branch(None))
-    options = {k: v for k, v in settings.model_options.items() if v != default.get(k)}
+    options = {
+        k: v
+        for k, v in settings.model_options.items()
+        if v != default.get(k) or f"model.{k}" in chosen
+    }
     recipe = asdict(settings.recipe or Recipe(1, 2, 1))
     augmentation = recipe.pop("augmentation")
     head, init = (Path(origins.get(role, "none")).name for role in ("head", "init"))

@@ -33,6 +33,10 @@ class TrainState:
     """Of the mean baseline, on the validation set."""
     first_epoch: int = 0
     """Where added epochs began. Patience starts afresh there."""
+    window: int = 0
+    """How many shards are shuffled together while remote ones stream. 0 is a global shuffle."""
+    fits_cache: bool = True
+    """Whether they stream only in the first epoch."""
 
     @property
     def best_epoch(self) -> Epoch:

@@ -10,7 +10,7 @@ from gazedata.common.errors import GazekitError, UsageError, unknown_name
 from gazedata.common.files import lock_output_dir
 from gazedata.common.serialization import digest
 from gazedata.progress import note
-from gazedata.shards.index import Shards, fetch_shards
+from gazedata.shards.index import Shards
 from gazedata.sources import source_of
 
 from ..config import RuntimeConfig, TrainConfig, TrainingOptions, checked_seed
@@ -68,6 +68,8 @@ def crossval(
         for fold in chosen or all_folds
     ]
     ranks = join_ranks(patience=timedelta(days=365))  # One rank may have a whole fold more.
+    with ranks.handle_dist_errors():
+        ranks.barrier()  # By now, each node's first rank has checked the shards.
     mine, alone = work[ranks.rank :: ranks.world_size], Ranks(local_rank=ranks.local_rank)
 
     defaults = Defaults(datasets, config, folder, earlier := begun_fold(folder))
@@ -90,7 +92,6 @@ def crossval(
     with lock_output_dir(folder, PLAN_NAME, wait_s=SHARED_FILES_WAIT_S):
         study.save()
         model_init.copy_head(folder)
-    fetch_shards(datasets, everyone.training)
 
     for number, (seed, fold) in enumerate(mine, start=1):
         note(f"Fold {number} of {len(mine)}: {fold}, seed {seed}")

@@ -16,7 +16,7 @@ from gazedata.common.files import lock_output_dir
 from gazedata.common.serialization import digest
 from gazedata.inspection.label_check import require_plausible_labels
 from gazedata.progress import note
-from gazedata.shards.index import Shards, fetch_shards
+from gazedata.shards.index import Shards
 
 from ..batch import trial_arrays
 from ..config import Recipe, TrainConfig
@@ -89,9 +89,6 @@ class TrainingJob:
                 note(f"{folder} is already finished.")
             else:
                 self._announce(split)
-                fetch_shards(
-                    split.datasets, list(map(np.logical_or, split.training, split.validation))
-                )
                 if earlier and earlier.record.result:  # It stays finished until it is so again.
                     model = earlier.model_to_extend(run.checkpoint_path)
                 else:
@@ -194,6 +191,8 @@ class TrainingJob:
                 ),
             )
         self._loader.prepare(indices)
+        if 1 < self.ranks.world_size <= self.recipe.epochs and not self.dataset.is_remote:
+            self._loader.preload(indices)
         return self._loader
 
     def _should_compile(self, training_samples: int) -> bool:

@@ -13,7 +13,7 @@ from gazedata.sources import source_of
 
 from ..config import TrainConfig, TrainingOptions
 from ..data.splits import Splitter
-from ..distributed import join_ranks
+from ..distributed import is_first_on_node, join_ranks
 from ..models import HEAD_POSE_MODEL
 from ..runs.run import Run, RunLocation, begun_run
 from ..tasks import TASKS
@@ -118,7 +118,7 @@ def open_all(locations: Locations) -> list[Shards]:
     listed = [locations] if isinstance(locations, str | Path) else locations
     if not listed:
         raise UsageError("Name at least one shard folder.")
-    return [open_shards(location) for location in dict.fromkeys(listed)]
+    return [open_shards(location, verify=is_first_on_node()) for location in dict.fromkeys(listed)]
 
 
 def _find_head_pose_shards() -> Path:

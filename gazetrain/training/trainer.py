@@ -4,7 +4,7 @@ import math
 import signal
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from itertools import pairwise
 from operator import itemgetter
 
@@ -21,7 +21,9 @@ from ..batch import Faces
 from ..config import Recipe, TrainConfig
 from ..data.augment import augment, draw_changes
 from ..data.dataset import Indices
-from ..data.loader import BatchLoader, epoch_batches
+from ..data.feature_cache import MAX_SAMPLE_BYTES
+from ..data.loader import BatchLoader
+from ..data.shuffle import choose_window, epoch_batches, training_batches, windowed_order
 from ..distributed import Ranks
 from ..evaluation.evaluate import predict_samples
 from ..hardware import Hardware
@@ -66,9 +68,12 @@ class Trainer:
 
         # Resuming: a checkpoint restores the weights, the optimizer, the EMA and the state.
         self.checkpointer = Checkpointer(run.checkpoint_path, self.learner, writes=ranks.is_main)
-        if first_epoch and not self.checkpointer.state.step:
+        is_resumed = bool(self.checkpointer.state.step)
+        if first_epoch and not is_resumed:
             self.checkpointer.continue_from(run.metrics()[:first_epoch])
         self.state = self.checkpointer.state
+        if not is_resumed:
+            self._choose_window()
         self._callbacks: Sequence[Callback] = ()
 
     def fit(self, compile: bool) -> None:
@@ -102,14 +107,31 @@ class Trainer:
     def _batches(self) -> Iterator[tuple[int, Faces]]:
         """The rest of this epoch: each batch's size, and this rank's part of it, augmented."""
         epoch, ranks = len(self.state.history), self.ranks
-        batches = epoch_batches(self.training, self.recipe.batch_size, self.seed, epoch)
-        batches = batches[self.state.step - epoch * self.epoch_steps :]
-        parts = self.loader.read(batch[ranks.part(len(batch))] for batch in batches)
-        for count, part in zip(map(len, batches), parts, strict=True):
-            random = np.random.default_rng([self.seed, epoch, self.state.step, 1])
-            torch.manual_seed(random.integers(2**62) + ranks.rank)  # For dropout and noise.
-            changes = draw_changes(random, count)[ranks.part(count)]
-            yield count, augment(part, self.recipe.augmentation, changes)
+        batches = self._epoch_batches()[self.state.step - epoch * self.epoch_steps :]
+        with closing(self.loader.read(b[ranks.part(len(b))] for b in batches)) as parts:
+            for count, part in zip(map(len, batches), parts, strict=True):
+                random = np.random.default_rng([self.seed, epoch, self.state.step, 1])
+                torch.manual_seed(random.integers(2**62) + ranks.rank)  # For dropout and noise.
+                changes = draw_changes(random, count)[ranks.part(count)]
+                yield count, augment(part, self.recipe.augmentation, changes)
+
+    def _epoch_batches(self) -> list[Indices]:
+        state, epoch, batch_size = self.state, len(self.state.history), self.recipe.batch_size
+        if not state.window or (state.fits_cache and epoch > state.first_epoch):
+            return epoch_batches(self.training, batch_size, self.seed, epoch)
+        random = np.random.default_rng([self.seed, epoch])
+        order = windowed_order(self.loader.dataset, self.training, state.window, random)
+        return training_batches(order, batch_size)
+
+    def _choose_window(self) -> None:
+        """It is part of the state, so a run resumes exactly whatever its cache is then."""
+        feature_bytes = MAX_SAMPLE_BYTES if self.loader.features else 0
+        own = choose_window(self.loader.dataset, self.training, feature_bytes)
+        window, fits_cache = self.ranks.sum(np.multiply(own, self.ranks.is_main))
+        self.state.window, self.state.fits_cache = int(window), bool(fits_cache)
+        if window:
+            when = "In the first epoch" if fits_cache else "As they exceed the cache"
+            note(f"{when}, the shards stream, and are shuffled {window:.0f} at a time.")
 
     def _train_epoch(self, objective: nn.Module, interrupts: list[int]) -> bool:
         """Take the epoch's remaining steps. False if a signal has stopped it, after saving."""
@@ -192,7 +214,7 @@ class Trainer:
         return self.checkpointer.require_finite("predictions", error_deg), baseline_deg
 
     def _compile(self) -> None:
-        first = epoch_batches(self.training, self.recipe.batch_size, self.seed, epoch=0)[0]
+        first = self._epoch_batches()[0]
         (batch,) = self.loader.read([first[self.ranks.part(len(first))]])
         changes = draw_changes(np.random.default_rng(0), len(batch))
         batch = augment(batch, self.recipe.augmentation, changes)
@@ -219,7 +241,7 @@ class Trainer:
         return f"Epoch {len(self.state.history) + 1}/{self.recipe.epochs}"
 
     def _count_epoch_steps(self) -> int:
-        batches = epoch_batches(self.training, self.recipe.batch_size, seed=0, epoch=0)
+        batches = training_batches(self.training, self.recipe.batch_size)
         if len(batches[-1]) < 2 * self.ranks.world_size:
             raise UsageError(
                 f"A batch of {len(batches[-1])} gives some of the {self.ranks.world_size} ranks "

@@ -19,7 +19,8 @@ from gazedata import open_shards
 from gazedata.common.workers import available_cores
 from gazedata.progress import console
 from gazetrain.data.dataset import GazeDataset
-from gazetrain.data.loader import BatchLoader, epoch_batches
+from gazetrain.data.loader import BatchLoader
+from gazetrain.data.shuffle import epoch_batches
 from support.rendered import rendered_shards
 
 

@@ -98,11 +98,15 @@ def aimed_beside_the_target(shards, framing):
     return np.array(predicted)
 
 
+def on_screen(shards, predicted):
+    return screen_score(shards.manifest, shards.subject_of, [s.labels for s in shards], predicted)
+
+
 def test_the_error_on_the_screen_is_in_millimetres(people, mirrored):
     for shards in (open_shards(people), mirrored):
         predicted = aimed_beside_the_target(shards, shards.manifest.settings.framing)
         predicted[0] *= -1
-        score = screen_score(shards, np.arange(len(shards)), predicted)
+        score = on_screen(shards, predicted)
         assert (score.samples, score.misses) == (len(shards) - 1, 1)
         assert score.mean_error_mm == pytest.approx(500 * 597.7 / 1920, abs=0.01)
 
@@ -134,7 +138,7 @@ def test_a_download_may_lack_its_screens(people, tmp_path):
     assert "p01/Calibration/screenSize.mat" in result.stderr and "p00" not in result.stderr
     shards = open_shards(tmp_path / "out")
     predicted = aimed_beside_the_target(shards, Framing())
-    assert screen_score(shards, np.arange(48), predicted).samples == 24
+    assert on_screen(shards, predicted).samples == 24
 
 
 def test_calibrate_mends_a_biased_network_on_other_pictures(finder, people, tmp_path):

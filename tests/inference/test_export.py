@@ -20,7 +20,7 @@ from gazetrain.models.mobile_former import LAYOUTS
 from gazetrain.runs.lineage import Exposure, Lineage
 from gazetrain.tasks import TASKS
 from support.commands import run
-from support.predictors import untrained_run
+from support.predictors import camera_fields, untrained_run
 
 onnx = pytest.importorskip("onnx", reason="needs the onnx extra")
 
@@ -55,9 +55,10 @@ def test_onnx_agrees_with_torch_on_faces(model, options, astronaut, tmp_path, mo
     images = np.stack([astronaut[60 + n :: 2, 150 + 2 * n :: 2][:64, :64] for n in range(0, 25, 5)])
     eyes_px = np.float32([[[18 + n, 22], [46, 22 + n]] for n in range(5)])
     network, task = trained.load_model(), TASKS[trained.settings.task]
+    fields = camera_fields(network, 5) | {"eye_centers_px": torch.from_numpy(eyes_px)}
     with torch.no_grad():
-        expected = network(*map(torch.from_numpy, (images, eyes_px))).double().numpy()
-    actual = load_backend(tmp_path / "model.onnx")(images, eye_centers_px=eyes_px)[task.label]
+        expected = network(torch.from_numpy(images), **fields).double().numpy()
+    actual = load_backend(tmp_path / "model.onnx")(images, **fields)[task.label]
     assert task.error_deg(actual, expected).max() < 0.01
     assert task.error_deg(expected[0], expected[1:]).max() > 0.1
 

@@ -1,11 +1,11 @@
 """Fetching the face finder's files in an environment without pip."""
 
-import importlib.util
 import os
 import subprocess
 import sysconfig
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,10 +16,8 @@ from gazedata.faces import weights
 @pytest.fixture
 def files(finder, tmp_path, monkeypatch):
     """The genuine files. From then on there is no cache, no pip module, and no program."""
-    genuine, find_spec = weights.finder_files(), importlib.util.find_spec
-    monkeypatch.setattr(
-        importlib.util, "find_spec", lambda name, *a: None if name == "pip" else find_spec(name, *a)
-    )
+    genuine = weights.finder_files()
+    monkeypatch.setattr(weights, "PathFinder", SimpleNamespace(find_spec=lambda name: None))
     monkeypatch.setenv("GAZEKIT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("PATH", str(tmp_path))
     for name in (weights.FOLDER_VARIABLE, "UV"):

@@ -4,7 +4,6 @@ import csv
 import json
 import os
 import shutil
-import signal
 import sys
 from pathlib import Path
 
@@ -15,6 +14,7 @@ import pytest
 
 import gazetrain
 from gazedata.images import read_photo
+from gazetrain.inference import predict as predicting
 from gazetrain.inference.predictor import Predictor
 from support.commands import finish, run, start, wait_for
 from support.predictors import write_video
@@ -102,12 +102,13 @@ def predictions(monkeypatch):
     def counted(*arguments):
         if counted.count == counted.stop_at:
             counted.stop_at = None
-            signal.raise_signal(signal.SIGINT)
+            raise KeyboardInterrupt
         counted.count += 1
         return honest(*arguments)
 
     counted.count, counted.stop_at = 0, None
     monkeypatch.setattr(Predictor, "from_landmarks", counted)
+    monkeypatch.setattr(predicting._Job, "_depth", 0)  # Or frames that were begun would count.
     return counted
 
 

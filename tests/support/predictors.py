@@ -17,6 +17,7 @@ from gazedata.sources import open_source
 from gazedata.sources.base import Filtered
 from gazedata.synthetic import plan, render
 from gazedata.synthetic.scene import FACE_CENTER_MM, LANDMARKS_MM
+from gazetrain.batch import trial_arrays
 from gazetrain.inference.backends import ModelMetadata
 from gazetrain.tasks import TASKS
 
@@ -34,6 +35,14 @@ class Stub:
     def __call__(self, images, eye_centers_px):
         self.images, self.eye_centers_px = images, eye_centers_px
         return {TASKS[self.metadata.task].label: np.stack([self.answer] * len(images))}
+
+
+def camera_fields(network, count):
+    """Made-up values for the inputs that a model cannot measure in its images."""
+    import torch
+
+    names = set(network.inputs) - {"eye_centers_px", "eye_landmarks"}
+    return {k: torch.tensor(v) for k, v in trial_arrays(count, 32, names).items() if k in names}
 
 
 def untrained_run(folder, model, size_px=64, lineage=None, **options):
@@ -56,7 +65,7 @@ def untrained_run(folder, model, size_px=64, lineage=None, **options):
         blotches = torch.randint(256, (8, 4, 4, 3), dtype=torch.uint8)
         images = blotches.repeat_interleave(size_px // 4, 1).repeat_interleave(size_px // 4, 2)
         eyes_px = torch.full((8, 2, 2), size_px / 2)
-        network(images, eyes_px)  # Sets the batch norms.
+        network(images, eyes_px, **camera_fields(network, 8))  # Sets the batch norms.
     folder.mkdir(parents=True)
     settings = Settings(model, asdict(config), "normalized", Framing(size_px), "untrained")
     return new_run(folder, settings, {}, lineage or Lineage()).finish(network.state_dict(), 0, None)

@@ -12,7 +12,8 @@ import gazetrain
 from gazetrain.batch import Faces, trial_arrays
 from gazetrain.config import Recipe
 from gazetrain.data.feature_cache import FeatureCache
-from gazetrain.data.loader import BatchLoader, epoch_batches
+from gazetrain.data.loader import BatchLoader
+from gazetrain.data.shuffle import epoch_batches
 from gazetrain.distributed import ALONE
 from gazetrain.hardware import choose_hardware
 from gazetrain.models import MODELS

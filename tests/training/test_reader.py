@@ -16,7 +16,8 @@ from gazetrain.batch import Faces
 from gazetrain.config import Augmentation
 from gazetrain.data.augment import augment, draw_changes
 from gazetrain.data.dataset import GazeDataset
-from gazetrain.data.loader import BatchLoader, epoch_batches
+from gazetrain.data.loader import BatchLoader
+from gazetrain.data.shuffle import epoch_batches
 from gazetrain.distributed import Ranks
 from support.rendered import corpus_of
 
@@ -149,3 +150,16 @@ def test_head_dropout_zeroes_all_the_features_of_some_faces():
     sums = augment(batch, Augmentation(head_dropout=0.8), draws).trunk_features.sum((1, 2))
     assert set(sums.tolist()) == {0, 5}
     assert (sums == 0).float().mean() == pytest.approx(0.8, abs=0.05)
+
+
+@pytest.mark.parametrize("preloads", [False, True])
+def test_as_many_samples_as_fit_are_served_from_memory(people, preloads, monkeypatch):
+    truth, everyone, decoded = [image for image, _ in by_tarfile(people)], np.arange(48), []
+    reader = BatchLoader(corpus_of(people), CPU, memory_bytes=20 * 32 * 32 * 3)
+    reader.preload(everyone) if preloads else list(reader.scan(everyone))
+    example = GazeDataset.example
+    monkeypatch.setattr(GazeDataset, "example", lambda *a: decoded.append(a[1]) or example(*a))
+    order = epoch_batches(everyone, 8, 0, 1)
+    for positions, batch in zip(order, reader.read(order), strict=True):
+        np.testing.assert_allclose(batch.images.numpy(), np.array(truth)[positions], atol=1)
+    assert len(decoded) == 48 - 20

@@ -94,7 +94,7 @@ def test_the_reports_arrows_are_the_labels_and_the_answers(people, strangers, he
 
 def test_a_model_learns_gaze_that_carries_to_other_people_and_to_gaze360(tmp_path):
     training = rendered_shards(tmp_path / "a", subjects=20, frames=50, size_px=64)
-    options = TINY | {"epochs": 8, "batch_size": 32, "recipe": "strong"}
+    options = TINY | {"epochs": 11, "batch_size": 32, "recipe": "strong"}
     options["config"] = {"augmentation": {"shift": 0, "zoom": 0, "blur": 0, "light": 0}}  # Sooner.
     trained = gazetrain.train(training, tmp_path / "run", test_subject="p00", **options)
     scores = gazetrain.evaluate(trained, training).scores
