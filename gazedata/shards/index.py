@@ -156,8 +156,8 @@ def fetch_shards(parts: Sequence[Shards], masks: Sequence[Mask] | None = None) -
 
     They must fit in the cache. Without this, each is downloaded when it is first read.
     """
-    pairs = zip(parts, masks or [None] * len(parts), strict=True)
-    fetch_all([shard for part, mask in pairs for shard in part.placed(mask)])
+    needed = map(Shards.placed, parts, masks) if masks else map(Shards.placed, parts)
+    fetch_all([shard for shards in needed for shard in shards])
 
 
 def open_shards(location: str | Path, *, verify: bool = True, offline: bool = False) -> Shards:

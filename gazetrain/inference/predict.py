@@ -28,6 +28,8 @@ from .results import RESULTS_FILE, FrameResult, check_suffix, write_results
 from .smoothing import Smoother
 
 Item = TypeVar("Item")
+_Predicted = tuple[FrameResult, Image | None]
+"""A photo's result, and its drawing if one is wanted."""
 
 
 @dataclass
@@ -178,26 +180,25 @@ class _Job:
     def _depth(self) -> int:
         return 2 * thread_count()
 
-    def _photo(self, item: InputSource, earlier: FrameResult | None) -> FrameResult:
+    def _photo(self, item: InputSource, earlier: FrameResult | None) -> _Predicted:
         if item.error:
             raise GazekitError(item.error)
-        source, path = str(item), self.drawings.get(item)
-        if earlier and not path:
-            return earlier
-        image = read_photo(Path(source))
-        result = earlier or FrameResult(source, 0, self.predictor(image))
-        if path:
-            write_image(path, self._drawn(image, result))
-        return result
+        if earlier and item not in self.drawings:
+            return earlier, None
+        image = read_photo(Path(str(item)))
+        result = earlier or FrameResult(str(item), 0, self.predictor(image))
+        return result, self._drawn(image, result) if item in self.drawings else None
 
     def _await_photo(
-        self, item: InputSource, started: Future[FrameResult], is_new: bool
+        self, item: InputSource, started: Future[_Predicted], is_new: bool
     ) -> Iterator[FrameResult]:
-        result = started.result()
+        result, drawing = started.result()
         if is_new:
             self.journal.add(result)
-        self.tally.written += [self.drawings[item]] if item in self.drawings else []
         yield self._counted(result)
+        if drawing is not None:
+            write_image(self.drawings[item], drawing)
+            self.tally.written.append(self.drawings[item])
 
     def _video(self, item: InputSource) -> Iterator[FrameResult]:
         if isinstance(item.location, int):
