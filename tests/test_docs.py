@@ -26,6 +26,7 @@ from gazetrain.models.resnet import ResNet
 from gazetrain.training import demo
 from support.plugins import isolated, write_my_lab
 from support.predictors import labels_of, moving_face, untrained_run, write_table, write_video
+from support.rendered import relabelled, rendered_shards
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -34,10 +35,19 @@ COMMAND = re.compile(r"(?:^|&& |-m )gazekit(?:_cli)? (.*)", re.MULTILINE)
 SIZE_PX, SUBJECTS, FRAMES = 32, 2, 10
 
 # A cluster, several GPUs, S3 or a camera: commands with these are parsed, and not run.
-ONLY_PARSED = ("--scheduler", "shards/xgaze", "s3://", "gaze.onnx 0", "record ", "live")
+ONLY_PARSED = (
+    "--scheduler",
+    "shards/xgaze",
+    "s3://",
+    "gaze.onnx 0",
+    "live",
+    "record",
+    "shards/people",
+)
 # What a page takes from earlier pages. Downloads and the user's own files are always there.
 EARLIER_WORK = {
     "builtin.md": ["shards/mpii"],
+    "comparing.md": ["shards/mpii", "shards/gaze360", "shards/mine"],
     "custom-data.md": ["runs/gaze"],
     "extending.md": ["shards/mpii", "my_lab"],
     "models.md": ["shards/mpii"],
@@ -121,8 +131,10 @@ def stand_ins(tmp_path_factory):
     for dataset, raw, out in (
         ("mpiifacegaze", "MPIIFaceGaze", "mpii"),
         ("300wlp", "300W_LP", "300wlp"),
+        ("gaze360", "gaze360", "gaze360"),
     ):
         normalize_dataset(dataset, given / raw, made / "shards" / out, size_px=SIZE_PX, workers=1)
+    relabelled(rendered_shards(given / "mine", subjects=1, frames=4, seed=3), made / "shards/mine")
     write_my_lab(made / "shards/mpii", made / "my_lab")
     # Of all the models, this one exports fastest.
     untrained_run(made / "runs/gaze", "l2cs", SIZE_PX, trunk="resnet18", input_px=SIZE_PX)
@@ -159,7 +171,7 @@ def small(monkeypatch, stand_ins):
 @pytest.fixture
 def folder(page, stand_ins, tmp_path, monkeypatch, finder):
     given, made = stand_ins
-    for path in given.iterdir():
+    for path in () if page.startswith("tutorial") else given.iterdir():
         (shutil.copytree if path.is_dir() else shutil.copy)(path, tmp_path / path.name)
     for name in EARLIER_WORK.get(page, []):
         shutil.copytree(made / name, tmp_path / name)
@@ -178,7 +190,7 @@ def test_the_page_runs_from_top_to_bottom(page, folder, small, server):
             (folder / title).write_text(body)
         elif language == "python":
             exec(compile(body, page, "exec"), {"__name__": "__main__"})
-        for words in commands_in(body):
+        for words in commands_in(body) if language != "text" else ():
             line = shlex.join(words)
             assert language == "sh", f"Mark the block of `{line}` as sh."
             parse(words)

@@ -24,6 +24,8 @@ EyeState = Literal["open", "closed", "hidden"]
 EYE_STATES: tuple[EyeState, ...] = get_args(EyeState)
 MIN_OPEN_PROBABILITY = 0.5
 """For the more open eye."""
+MIN_MIDDLE_CONTRAST, _EYE_MIDDLE = 0.1, np.s_[:, 15:25, 22:42]
+"""As a fraction of the whole patch's."""
 
 MIN_PX_PER_MM = 0.4
 """In a coarser crop, an iris is under 5 px wide."""
@@ -63,9 +65,16 @@ def read_eyes(crop: Image, framing: Framing, eye_landmarks: FloatArray | None = 
         np.squeeze(values).astype(np.float64) for values in network.forward(OUTPUTS)
     )
     gaze = angles_to_gaze(pitch_rad=angles_rad[0], yaw_rad=angles_rad[1])
+    states[_is_blank(patches)] = (0, 0, 1)
     is_open = states[:, 0].max() >= MIN_OPEN_PROBABILITY
     eyes = EYE_STATES[0 if is_open else 1 + states[:, 1:].sum(0).argmax()]
     return Reading(gaze, float(uncertainty_deg), eyes, network_rad)
+
+
+def _is_blank(patches: np.ndarray) -> np.ndarray:
+    """For each eye, whether its middle has no detail. The network can overlook plain paint."""
+    green = patches[:, 1]
+    return green[_EYE_MIDDLE].std((1, 2)) <= MIN_MIDDLE_CONTRAST * green.std((1, 2))
 
 
 def eye_patches(image: Image, centers_px: FloatArray, step: FloatArray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Prediction on 720p video, beside plain ways of doing the same. It needs the onnx extra.
+"""Prediction on 720p video, through ONNX and through torch. It needs the onnx extra.
 
 python tests/benchmarks/predict.py            speed and memory, in under 3 minutes
 python tests/benchmarks/predict.py faces      the finder on AFLW2000, below $GAZEKIT_REAL_DATA
@@ -11,21 +11,18 @@ import tempfile
 import time
 from pathlib import Path
 
-import cv2
 import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import gazetrain
 from gazedata.camera import CalibratedCamera
-from gazedata.faces import find_faces, open_finder
+from gazedata.faces import open_finder
 from gazedata.geometry import rotation_to_euler
 from gazedata.progress import console
 from gazedata.synthetic import plan
-from gazetrain.inference.backends import load_backend
-from gazetrain.inference.predictor import Predictor
+from gazetrain.inference.predictor import Predictor, load_backend
 from support.predictors import (
-    Stub,
     aflw_trials,
     camera_of,
     moving_face,
@@ -35,19 +32,6 @@ from support.predictors import (
 
 CLIP_FRAMES, LONG_FRAMES, ROUNDS = 100, 10_000, 3
 OPTICS = CalibratedCamera(camera_of(plan("mpiifacegaze", subjects=1, frames=1)[0].scene))
-
-
-class SearchingEveryFrame(Predictor):
-    """The plain way: undistort each whole frame, and search it."""
-
-    def video(self):
-        lens = OPTICS.calibrated
-
-        def on_frame(image):
-            flat = cv2.undistort(image, lens.matrix, lens.distortion)
-            return self.from_landmarks(flat, find_faces(self.finder, flat))
-
-        return on_frame
 
 
 def ms_a_frame(predictor, clip, frames=CLIP_FRAMES):
@@ -76,11 +60,6 @@ def exported(folder, model, size_px=224, **options):
 
 def speed(folder):
     finder, clip = open_finder(), write_video(folder / "clip.mp4", moving_face(CLIP_FRAMES))
-    contenders = {
-        "gazekit": (Predictor(Stub(), finder, OPTICS), CLIP_FRAMES),
-        "undistorting and searching every frame": (SearchingEveryFrame(Stub(), finder), 8),
-    }
-    compare("Everything but the network", clip, contenders)
     for model, trunk in (("three-branch-small", "resnet18"), ("three-branch", "resnet50")):
         run, file, _ = exported(folder, model, head_trunk=trunk)
         onnx, eager = (Predictor(load_backend(path, "cpu"), finder, OPTICS) for path in (file, run))
