@@ -50,7 +50,7 @@ def _gaze360(raw, change):
 
 
 def _300wlp(raw, change):
-    for folder in raw.glob("*/"):
+    for folder in {path.parent for path in raw.glob("*/*.mat")}:
         files = {path: loadmat(path) for path in sorted(folder.glob("*.mat"))}
         poses_rad = np.array([fields["Pose_Para"][0, :2] for fields in files.values()])
         pairs = zip(files.items(), np.radians(change(np.degrees(poses_rad))), strict=True)
