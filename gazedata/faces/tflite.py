@@ -12,7 +12,7 @@ from ..common.workers import per_thread
 from ..images import Image
 from .weights import finder_files
 
-_IS_FIRST = threading.Lock()
+_LOADING, _HAS_LOADED = threading.Lock(), threading.Event()
 
 
 class Network:
@@ -36,8 +36,9 @@ class Network:
 
         interpreter = Interpreter(model_content=self._content, num_threads=1)
         # LiteRT announces itself on standard error, once in a process, and has no switch for that.
-        with _silenced() if _IS_FIRST.acquire(blocking=False) else nullcontext():
+        with _LOADING, nullcontext() if _HAS_LOADED.is_set() else _silenced():
             interpreter.allocate_tensors()
+            _HAS_LOADED.set()
         indices = {output["name"]: output["index"] for output in interpreter.get_output_details()}
         pixels = interpreter.get_input_details()[0]["index"]
         return interpreter, pixels, [indices[name] for name in self._outputs]
