@@ -110,9 +110,9 @@ def decode_photo(content: bytes) -> Image:
     if image is None:
         raise ValueError("it is damaged or cut short")
     if image.dtype == np.uint16:  # Cameras save 10 or 12 bits in 16, with no word of it.
-        brightest = int(image.max())
+        brightest = np.quantile(image[::3, ::3], 0.999)  # A few pixels may be stuck.
         spare_bits = next(bits for bits in BIT_DEPTHS if brightest < 2**bits) - 8
-        image = np.right_shift(image, spare_bits, out=image).astype(np.uint8)
+        image = np.right_shift(image, spare_bits, out=image).clip(max=255).astype(np.uint8)
     elif image.dtype != np.uint8:
         raise ValueError(f"its pixels are {image.dtype}, and not 8 to 16 bits without a sign")
     return cv2.cvtColor(image, cv2.COLOR_BGR2RGB, dst=image)

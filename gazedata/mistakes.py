@@ -17,11 +17,13 @@ from .geometry import FloatArray
 Verdict = Literal["consistent", "inconsistent", "unchecked"]
 
 MIN_SAMPLES, MIN_SPREAD_DEG, MIN_SLOPE = 5, 2.5, 0.3
-CLEAR_CORRELATION, CLEAR_GAIN, CONSISTENT_CORRELATION, CONSISTENT_Z = 0.6, 0.3, 0.5, 2.5
+CLEAR_CORRELATION, CLEAR_GAIN, CONSISTENT_CORRELATION, CONSISTENT_Z = 0.5, 0.3, 0.5, 2.5
 MAX_CONSISTENT_BIAS_DEG = 30
 RARE_MISTAKE_Z = 0.7
 """The further evidence needed for exchanged axes and shifted rows, which have many forms."""
 MIN_UNRELATED_SAMPLES, UNRELATED_CORRELATION, UNRELATED_SPREAD_DEG = 40, 0.2, 7
+MIN_POINT_SLOPES, MAX_POINT_SLOPE, POINT_NOISE_DEG = (0.0, 0.45), 2.5, 5.0
+"""Of the estimates on the labels, in pitch and yaw. Reflecting glasses can flatten the pitch."""
 
 REVERSED = (
     "pitch is reversed (up and down)",
@@ -69,19 +71,32 @@ def diagnose(
         return Finding("unchecked", None, count)
     correlations = _correlations(labels_deg, estimates_deg)
     cause = (
-        _wrong_units(labels_deg, estimates_deg, min_z)
+        _wrong_units(labels_deg[:, :2], estimates_deg[:, :2], min_z)
         or _best_correction(labels_deg, estimates_deg, min_z, neighbors_deg)
         or _unrelated(labels_deg, estimates_deg, noise_deg)
     )
     varies = labels_deg.std(0) >= MIN_SPREAD_DEG
     follows = (correlations >= CONSISTENT_CORRELATION) & (_z(correlations, count) >= CONSISTENT_Z)
     bias_deg = np.abs(np.median(labels_deg - estimates_deg, axis=0)).max()
-    agrees = (follows & varies).any() and (correlations[varies] > UNRELATED_CORRELATION).all()
+    # A yaw is easy to see, so one that follows only loosely may be wrong in some sessions.
+    least = np.array([UNRELATED_CORRELATION, CONSISTENT_CORRELATION])
+    agrees = (follows & varies)[:2].any() and (correlations[:2] > least)[varies[:2]].all()
     verdict: Verdict = (
         "consistent" if agrees and bias_deg < MAX_CONSISTENT_BIAS_DEG else "unchecked"
     )
     pitch, yaw = correlations[:2].round(3).tolist()
     return Finding("inconsistent" if cause else verdict, cause, count, pitch, yaw)
+
+
+def are_unrelated(labels_deg: FloatArray, estimates_deg: FloatArray) -> bool:
+    """For a few points (N, 2) that must all be right: whether the eyes clearly fail to follow."""
+    labels_deg, estimates_deg = (angles - angles.mean(0) for angles in (labels_deg, estimates_deg))
+    lengths_deg = np.linalg.norm(labels_deg, axis=0) + 1e-6
+    slopes = (labels_deg * estimates_deg).sum(0) / lengths_deg**2
+    margins = POINT_NOISE_DEG / lengths_deg
+    return bool(
+        ((slopes + margins < MIN_POINT_SLOPES) | (slopes - margins > MAX_POINT_SLOPE)).any()
+    )
 
 
 def _wrong_units(labels_deg: FloatArray, estimates_deg: FloatArray, min_z: float) -> str | None:

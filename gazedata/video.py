@@ -3,6 +3,7 @@
 import bisect
 import functools
 import heapq
+import itertools
 import math
 import os
 import threading
@@ -110,7 +111,7 @@ class Video:
                     self.lost.append(number)
                     number += 1
             self.blemished += [number] * frame.is_corrupt
-            size_px = size_px or self._square_size_px(frame)
+            size_px = _steady_size_px(size_px, self._square_size_px(frame))
             yield VideoFrame(number, time_s, frame, size_px)
             number += 1
         if not number:
@@ -150,7 +151,7 @@ class Video:
         start_s = min((self._container.start_time or 0) / time_base, 0)
         slack_s = MISSING_END_S + 2 / self.frames_a_second
         ends_early = -math.inf < end_s < start_s + self.duration_s - slack_s
-        is_timed_by_index = "mp4" in self._container.format.name
+        is_timed_by_index = any(name in self._container.format.name for name in ("mp4", "mxf"))
         self.is_cut_short = is_torn or (ends_early and is_timed_by_index) or self._lacks_bytes()
         yield None
 
@@ -163,6 +164,9 @@ class Video:
             return size < 8 + int.from_bytes(head[4:8], "little") < 2**32
         if name == "asf" and (at := head.find(b"\xa1\xdc\xab\x8c") + 40) > 40:
             return size < int.from_bytes(head[at : at + 8], "little")
+        if name == "gif":
+            self._file.seek(-1, os.SEEK_END)
+            return self._file.read(1) != b";"
         if name == "mpegts":
             return all(size % packet_bytes for packet_bytes in (188, 192, 204))
         if "matroska" in name and (at := head.find(b"\x18\x53\x80\x67") + 4) > 4:
@@ -178,6 +182,15 @@ class Video:
 
     def _unreadable(self, reason: str | None) -> GazekitError:
         return GazekitError(f"Cannot read {self.path}: {reason}. Check that a player shows it.")
+
+
+def _steady_size_px(earlier_px: tuple[int, int] | None, own_px: tuple[int, int]) -> tuple[int, int]:
+    """A call's resolution may change, and results keep their scale. No frame is ever stretched."""
+    if earlier_px and math.isclose(
+        earlier_px[0] * own_px[1], earlier_px[1] * own_px[0], rel_tol=0.02
+    ):
+        return earlier_px
+    return own_px
 
 
 @contextmanager
@@ -208,11 +221,15 @@ class FramePicker:
             self._times_s = {frame.number: frame.time_s for frame in video}
         self._path, self._last_s = path, 1 / video.frames_a_second
         self._numbers = sorted(self._times_s, key=self._times_s.__getitem__)
+        # Clips that were joined each start their clock again.
+        self._is_ordered = all(a < b for a, b in itertools.pairwise(self._times_s.values()))
         self._frames: Iterator[VideoFrame] = iter(())
         self._frame: VideoFrame | None = None
 
     def number_at(self, time_s: float) -> int:
         """Of the frame that is shown at that time."""
+        if not self._is_ordered:
+            raise ValueError("its times repeat or run backwards, so name the frame by its number")
         key, numbers = self._times_s.__getitem__, self._numbers
         shown = bisect.bisect_right(numbers, time_s + TIME_TOLERANCE_S, key=key) - 1
         first_s, last_s = key(numbers[0]), key(numbers[-1]) + self._last_s
@@ -230,6 +247,11 @@ class FramePicker:
             raise ValueError(
                 f"its last frame is {last}" if number > last else f"its frame {number} is damaged"
             )
+        if not self._is_ordered:
+            if self._frame is None or self._frame.number >= number:
+                self._frames = _frames_from(self._path, None)
+            self._frame = next(frame for frame in self._frames if frame.number == number)
+            return self._frame.image
         time_s = self._times_s[number]
         if self._frame and 0 <= time_s - self._frame.time_s < SEEK_FROM_S and self._reach(time_s):
             return self._frame.image

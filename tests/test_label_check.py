@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import gazetrain
 from gazedata import inspect_shards, normalize_dataset
 from gazedata.inspection import label_check
-from gazedata.mistakes import diagnose
+from gazedata.mistakes import are_unrelated, diagnose
 from support.browser import load_page
 from support.commands import run
 from support.mislabelled import MISTAKES, READERS, mislabelled, rendered, write_table
@@ -106,3 +106,11 @@ def test_no_finder_and_tiny_crops_are_unchecked(clean, people, tmp_path, monkeyp
     check = inspect_shards(wrong).label_check
     assert check.verdict == "unchecked" and "face finder" in check.reason
     assert gazetrain.train(wrong, tmp_path / "run", **TINY | {"epochs": 1}).result
+
+
+@pytest.mark.parametrize("change", [(1, 1), (1, -1), (-1, 1), (0.1, 0.1), (1, 5)])
+def test_four_calibration_points_are_enough_to_show_a_mistake(change):
+    true_deg = np.array([[-3.0, -17], [-3, 17], [-23, -17], [-23, 17]])
+    estimates_deg = 0.8 * true_deg + (6, -2) + np.random.default_rng(0).normal(0, 2, (4, 2))
+    labels_deg = true_deg * change
+    assert are_unrelated(labels_deg, estimates_deg) == (change != (1, 1))

@@ -26,6 +26,8 @@ MIN_OPEN_PROBABILITY = 0.5
 """For the more open eye."""
 MIN_MIDDLE_CONTRAST, _EYE_MIDDLE = 0.1, np.s_[:, 15:25, 22:42]
 """As a fraction of the whole patch's."""
+ONE_EYE_DOUBT = 0.8
+"""With one eye covered, real errors exceed the model's own uncertainty by this fraction."""
 
 MIN_PX_PER_MM = 0.4
 """In a coarser crop, an iris is under 5 px wide."""
@@ -68,6 +70,7 @@ def read_eyes(crop: Image, framing: Framing, eye_landmarks: FloatArray | None = 
     states[_is_blank(patches)] = (0, 0, 1)
     is_open = states[:, 0].max() >= MIN_OPEN_PROBABILITY
     eyes = EYE_STATES[0 if is_open else 1 + states[:, 1:].sum(0).argmax()]
+    uncertainty_deg *= 1 + ONE_EYE_DOUBT * states[:, 2].max()
     return Reading(gaze, float(uncertainty_deg), eyes, network_rad)
 
 

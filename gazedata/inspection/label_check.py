@@ -208,6 +208,8 @@ def _judge(
     whom = [counted(len(set(agreeing) - {POOLED}), "subject")] * (agreeing != [POOLED])
     whom += ["the subjects with few samples, taken together"] * (POOLED in agreeing)
     reason = f"the {LABELS[decisive]} follows the images for {' and for '.join(whom)}."
+    if others := [subject for subject in examined if verdicts.get(subject) == "unchecked"]:
+        reason += f" It could not be checked for {shortlist(sorted(others), 3)}."
     return LabelCheck("consistent", verdicts, reason, tuple(evidence))
 
 

@@ -22,7 +22,7 @@ from gazedata.geometry import (
     wrap_rad,
 )
 from gazedata.images import Image, read_photo
-from gazedata.mistakes import diagnose
+from gazedata.mistakes import are_unrelated, diagnose
 from gazedata.normalize import Face, Labels, frame_faces, gaze_in_camera
 from gazedata.progress import note
 from gazedata.sources.custom import find_row_face
@@ -44,7 +44,7 @@ CUE_SIZES = (0.3, 0.3, 0.3, 0.3, 0.02, 0.03, 0.03, 0.03, 0.2, 0.2, 0.1, 0.1, 0.1
 """The usual weight of each of `calibration_cues`."""
 CUE_PRIORS = ((0.5, 1.0), (1.5, 0.6), (1.5, 0.25))
 """Each is a factor on those sizes, with the fraction of the scatter that the cues leave."""
-MAX_TRIED_POINTS, MIN_SCALING_POINTS, MISTAKE_Z = 50, 5, 2.3
+MAX_TRIED_POINTS, MIN_SCALING_POINTS, MIN_CHECKED_POINTS, MISTAKE_Z = 50, 5, 3, 2.3
 
 
 def calibration_cues(labels: Labels, reading: Reading) -> FloatArray:
@@ -232,6 +232,11 @@ def fit_calibration(frames: Sequence[CalibrationFrame], metadata: ModelMetadata)
         raise GazekitError(
             f"The points contradict their images: it is likely that {cause}. Check the labels and "
             "the screen, and whether the images are mirrored (--mirrored)."
+        )
+    if len(numbers) >= MIN_CHECKED_POINTS and are_unrelated(labels_deg, estimates_deg):
+        raise GazekitError(
+            "The eyes do not follow the points. Check the labels' order, axes and units, whether "
+            "the images are mirrored (--mirrored), and that the person looked at each point."
         )
     correction, errors_deg = Correction.fit(predicted, labels, cues, points), None
     if len(numbers) > 1:

@@ -134,6 +134,8 @@ def video_writer(path: Path, frames_a_second: float) -> Iterator[Callable[[Image
             stream.time_base = codec.time_base = tick_s
             codec.options = H264_OPTIONS if is_mp4 else {"qmin": "3", "qmax": "3"}
             start_s = 0 if is_mp4 and 0 <= time_s <= MAX_KEPT_START_S else time_s
+        if (time_s - start_s) / tick_s < last_tick - 1:  # A joined clip's clock starts again.
+            start_s = time_s - float(last_tick * tick_s + 1 / rate)
         frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(image), "rgb24")
         frame.time_base = tick_s
         frame.pts = last_tick = max(round((time_s - start_s) / tick_s), last_tick + 1)

@@ -72,7 +72,7 @@ def _named(benchmark: Benchmark) -> tuple[str, str]:
 SHEETS = {"results.csv": _results, "subjects.csv": _subjects, "differences.csv": _differences}
 
 
-WRAPPED_FROM_CHARACTERS = 30
+WRAPPED_FROM_CHARACTERS, WRAPPED_HEADING_CHARACTERS = 24, 14
 # tabulate's own escaping misses brackets, which LaTeX takes for options after a row's end.
 _LATEX = str.maketrans(
     {sign: f"\\{sign}" for sign in "#$%&_{}"}
@@ -90,7 +90,7 @@ _LATEX = str.maketrans(
 )
 
 _LATEX_FLOAT = r"""\begin{table}
-\centering\small
+\centering\footnotesize\setlength{\tabcolsep}{4pt}
 \caption{%s}
 \begin{tabular}{%s}
 \toprule
@@ -132,10 +132,17 @@ def _markdown(value: object) -> str:
 
 def to_latex(table: Table, subject: str = "") -> str:
     """A float for booktabs. It will be pasted alone, so its caption names its `subject`."""
-    header, *rows = format_table(table, "latex_raw", _latex).splitlines()[2:-2]
+    _, *rows = format_table(table, "latex_raw", _latex).splitlines()[2:-2]
+    header = " & ".join(map(_latex_heading, table.header, table.is_numeric)) + r" \\"
     columns = "".join(map(_latex_column, zip(*table.rows, strict=True), table.is_numeric))
     caption = _latex(table.caption) + f" Data: {_latex(subject)}." * bool(subject)
     return _LATEX_FLOAT % (caption, columns, header, "\n".join(rows[1:]))
+
+
+def _latex_heading(text: str, is_numeric: bool) -> str:
+    if len(text) < WRAPPED_HEADING_CHARACTERS:
+        return _latex(text)
+    return rf"\parbox[b]{{5.5em}}{{\ragged{'left' if is_numeric else 'right'} {_latex(text)}}}"
 
 
 def _latex_column(cells: Sequence[object], is_numeric: bool) -> str:

@@ -37,9 +37,9 @@ def row_names(experiments: Sequence[Experiment]) -> list[str]:
     for key in sorted(keys, key=lambda key: (not key.startswith("model."), key in _PLACES)):
         words = [each.get(key, "") for each in traits]
         rows = list(zip(models, names, data, words, strict=True))
-        is_chosen = key in chosen or key in _ALWAYS or key.startswith("model.")
+        is_chosen = key in chosen or key in _ALWAYS
         for row, (model, name, own_data, word) in enumerate(rows):
-            # A setting that nobody chose follows from others, and is a last resort.
+            # A setting that nobody chose follows from the data or the model, and is a last resort.
             rivals = (
                 (m == model or key in chosen) if is_chosen else (n, d) == (name, own_data)
                 for m, n, d, w in rows

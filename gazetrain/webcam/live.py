@@ -187,12 +187,14 @@ class _Live(Session[_Taken]):
             corrected = calibration.correction(frame.predicted[None], frame.cues[None])[0]
             errors.append([self._errors(labels, g, screen) for g in (frame.predicted, corrected)])
         before_deg, after_deg, before_cm, after_cm = np.nanmean(errors, axis=0).T.ravel().tolist()
+        self._screen = screen
+        if not after_deg < before_deg:
+            raise GazekitError(
+                f"On other dots, its error is {after_deg:.1f} degrees, and without it {before_deg:.1f}."
+            )
         file = write_numbered(self._save, calibration.to_json())
         screen_file = write_numbered(file.with_suffix(".screen.toml"), screen.to_toml())
-        self.predictor, self._screen = (
-            replace(self.predictor, correction=calibration.correction),
-            screen,
-        )
+        self.predictor = replace(self.predictor, correction=calibration.correction)
         self.calibration = LiveCalibration(
             file, screen_file, before_deg, after_deg, before_cm, after_cm
         )

@@ -47,8 +47,9 @@ def main():
             return
         for reader in arguments.readers:
             dataset = reader if reader in RAW else "mpiifacegaze"
-            frames = 30 if dataset == "mpiifacegaze" else 80  # Many of the others face away.
-            try_mistakes(folder, reader, *rendered(folder, dataset, 2, frames))
+            # Many of Gaze360's faces look away. 300W-LP has a few poses of each of many photos.
+            counts = {"gaze360": (2, 80), "300wlp": (30, 6)}.get(dataset, (2, 30))
+            try_mistakes(folder, reader, *rendered(folder, dataset, *counts))
         verdicts = Counter()
         for seed in range(1, arguments.clean_sets + 1):
             _, shards = rendered(folder / str(seed), DATASETS[seed % 3], 2, 10 + seed % 25, seed)

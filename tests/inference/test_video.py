@@ -234,3 +234,14 @@ def test_a_mirror_image_gives_the_same_gaze_at_the_mirrored_place(astronaut):
     assert angle_between_deg(np.array(plain["gaze"]), np.array(mirrored["gaze"])) < 0.01
     assert mirrored["origin_mm"] == plain["origin_mm"]
     assert mirrored["box_px"][0] == pytest.approx(511 - plain["box_px"][2], abs=0.11)
+
+
+def test_joined_clips_are_picked_by_number_and_never_stretched():
+    wide, tall = greys()[:10], [np.ascontiguousarray(image[:, :32]) for image in greys()[10:]]
+    clips = [encode(Path(f"{n}.ts"), clip, EVEN_S[:10]) for n, clip in enumerate((wide, tall))]
+    Path("joined.ts").write_bytes(b"".join(clip.read_bytes() for clip in clips))
+    picker = frame_picker(Path("joined.ts"))
+    assert [level(picker.image(number)) for number in (13, 3, 3, 19)] == [13, 3, 3, 19]
+    assert picker.image(13).shape == tall[0].shape != wide[0].shape
+    with pytest.raises(ValueError, match="by its number"):
+        picker.number_at(0.1)
