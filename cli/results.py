@@ -50,15 +50,20 @@ def evaluate(
     RUN may be builtin, whose scores are kept in runs/builtin.
     """
     import gazetrain
+    from gazedata.common.errors import GazekitError
     from gazedata.common.serialization import to_json
     from gazedata.progress import note
-    from gazedata.shards.index import open_shards
+    from gazedata.shards.urls import parse_location
 
-    for location in shards[1:]:  # A wrong name must not cost the first evaluation's time.
-        open_shards(location, verify=False)
-    documents = []
+    documents, failures = [], []
     for location in dict.fromkeys(shards):
-        evaluation = gazetrain.evaluate(run, location, device=device or "auto", **options)
+        try:
+            evaluation = gazetrain.evaluate(run, location, device=device or "auto", **options)
+        except GazekitError as error:
+            if len(shards) == 1:
+                raise
+            failures.append(f"{parse_location(location)} is not scored. {error}")
+            continue
         scores, folder = evaluation.scores, evaluation.folder
         documents.append({"failure": scores.failure} | vars(scores) | {"folder": str(folder)})
         if not as_json:
@@ -68,9 +73,11 @@ def evaluate(
             note(scores.failure)
     if as_json:
         click.echo(to_json(documents if len(shards) > 1 else documents[0], indent=2))
-    elif len(shards) > 1:
+    if failures:
+        raise GazekitError("\n".join(failures))
+    if len(shards) > 1 and not as_json:
         print_next("compare", evaluation.run.folder, "OTHER_RUN", "--out", "comparison")
-    else:
+    elif not as_json:
         print_next("predict", run, "PHOTO.jpg")
 
 

@@ -58,7 +58,10 @@ def test_the_matrix_holds_each_runs_error_on_each_test_set(compared):
     assert "Gaze360" in cells["Ours & co", "small"]["trained_on"]
     assert not cells["builtin", "small"]["mean_error_deg"]
     assert rf"\textbf{{{float(cells['builtin', 'large']['mean_error_deg']):.2f}}}" in latex
-    assert latex.count(r"\textbf") == 2 and r"Ours \& co" in latex
+    assert (
+        latex.count(r"\textbf") == 1 and latex.count("dagger") == 4 + 1
+    )  # Untrained, and the caption.
+    assert r"Ours \& co" in latex
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")

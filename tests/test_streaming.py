@@ -114,6 +114,24 @@ def test_a_killed_run_resumes_to_the_same_weights_with_any_cache(server, tmp_pat
     assert first.weights_checksum == second.weights_checksum
 
 
+def test_eviction_leaves_the_users_own_files(server, many, tmp_path):
+    own = shutil.copytree(many, tmp_path / "cache/shards/mine")
+    assert len(list(open_shards(server.url))) == len(open_shards(own)) == 48
+
+
+def test_a_failing_server_costs_no_step(server, steps, tmp_path, monkeypatch):
+    def fail_soon(progress):
+        server.folder = tmp_path
+
+    options = EVERYONE | {"set": {"threads": 1}, "epochs": 1}
+    with monkeypatch.context() as patch, pytest.raises(GazekitError, match="does not exist"):
+        patch.setattr(server, "folder", server.folder)
+        gazetrain.train(server.url, tmp_path / "run", callbacks=[fail_soon], **options)
+    assert 0 < len(steps) < 12
+    assert gazetrain.train(server.url, tmp_path / "run", **options).record.shuffle_window == 2
+    assert len(steps) == 12
+
+
 def test_a_cached_shard_is_hashed_once(server, monkeypatch):
     monkeypatch.delenv("GAZEKIT_CACHE_GB")
     hashed, sha256_of = [], local.sha256_of
@@ -137,7 +155,7 @@ def test_a_window_holds_so_many_shards_of_different_people(many):
 def test_stream_gives_the_chosen_samples_once_an_epoch(workers, server, many):
     loader = gazetrain.stream(server.url, batch_size=8, exclude_subjects="p00", workers=workers)
     first, second = list(loader), list(loader)
-    assert [len(batch["images"]) for batch in first] == [8, 8, 8, 6, 6] and len(loader) == 5
+    assert [len(batch["images"]) for batch in first] == [8, 8, 8, 8, 4] and len(loader) == 5
     assert sorted(labels(first)) == sorted(labels(second)) == all_labels(many, "p00")
     assert not [name for name in fetched(server) if name.startswith("p00")]
     loader.set_epoch(0)
@@ -147,13 +165,13 @@ def test_stream_gives_the_chosen_samples_once_an_epoch(workers, server, many):
         assert torch.equal(values[0], torch.tensor(plain[labels(first)[0]][name]))
 
 
-@pytest.mark.parametrize("world_size", [3, 5])
+@pytest.mark.parametrize("world_size", [3, 5, 9])
 def test_ranks_get_equally_many_batches_of_mixed_people(world_size, people):
     chosen = choose_samples(people, None, None, ())
     ranks = [list(Stream(*chosen, 5, 0, 0, rank, world_size)) for rank in range(world_size)]
     assert len({len(batches) for batches in ranks}) == 1
     assert sorted(labels(itertools.chain(*ranks))) == all_labels(people)
-    assert all(len({int(s) for b in batches for s in b["subject"]}) == 4 for batches in ranks)
+    assert all(len({int(s) for b in batches for s in b["subject"]}) >= 3 for batches in ranks)
 
 
 def test_stream_leaves_out_the_test_split_and_refuses_a_damaged_shard(server, recordings, tmp_path):

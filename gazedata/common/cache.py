@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import re
 import shutil
 import threading
 import time
@@ -18,6 +19,7 @@ from .files import cache_folder
 LIMIT_VARIABLE = "GAZEKIT_CACHE_GB"
 ENLARGE = f"Raise {LIMIT_VARIABLE}, or set GAZEKIT_CACHE to a larger disk."
 ABANDONED_AFTER_S = 24 * 3600
+_OWN_NAME = re.compile(r"\.?[0-9a-f]{64}(\.tar)?(?P<partial>\.\w+\.gazekit-partial)?")
 
 
 @dataclass(eq=False)
@@ -70,14 +72,13 @@ class Cache:
                         path.unlink()
 
     def _files(self) -> Iterator[tuple[Path, os.stat_result]]:
-        """Without manifests, and without the hidden files that are being written."""
+        """Only gazekit's own, as the user may keep data there too. None is still being written."""
         for path in self.folder.rglob("*"):
-            with suppress(FileNotFoundError):
-                status = path.stat()
-                is_recent = time.time() - status.st_ctime < ABANDONED_AFTER_S
-                is_kept = path.suffix == ".json" or (path.name.startswith(".") and is_recent)
-                if status.st_size and not (is_kept or path.is_dir()):
-                    yield path, status
+            if name := _OWN_NAME.fullmatch(path.name):
+                with suppress(FileNotFoundError):
+                    status = path.stat()
+                    if not name["partial"] or time.time() - status.st_ctime > ABANDONED_AFTER_S:
+                        yield path, status
 
 
 def open_cache(name: str) -> Cache:

@@ -37,10 +37,13 @@ class Measure(float):
 
     deviation: float | None
     is_best: bool
+    mark: str
 
-    def __new__(cls, mean: float, deviation: float | None = None, is_best: bool = False) -> Self:
+    def __new__(
+        cls, mean: float, deviation: float | None = None, is_best: bool = False, mark: str = ""
+    ) -> Self:
         measure = super().__new__(cls, mean)
-        measure.deviation, measure.is_best = deviation, is_best
+        measure.deviation, measure.is_best, measure.mark = deviation, is_best, mark
         return measure
 
 
@@ -83,6 +86,8 @@ def format_value(value: object) -> str:
         return "yes" if value else "no"
     if isinstance(value, Integral):
         return f"{value:,}"
+    if isinstance(value, Measure) and value.mark:
+        return format_value(Measure(value, value.deviation)) + value.mark
     if isinstance(value, Measure) and value.deviation is not None:
         return f"{value:z.2f} ± {value.deviation:.2f}"
     if isinstance(value, Real):

@@ -40,6 +40,10 @@ _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT)
 _UPLOAD = "Name a folder that `gazekit normalize` wrote, and upload all of it."
 
 
+class DownloadError(GazekitError):
+    pass
+
+
 def shard_cache() -> Cache:
     return open_cache("shards")
 
@@ -204,7 +208,7 @@ class _Downloader:
             if problem is None:
                 return
             if attempt == ATTEMPTS or stopped.wait(FIRST_PAUSE_S * 2 ** (attempt - 1)):
-                raise GazekitError(f"{shown} {problem}, after {attempt} attempts. {remedy}")
+                raise DownloadError(f"{shown} {problem}, after {attempt} attempts. {remedy}")
             note(f"Trying {shown} again")
 
 
@@ -241,10 +245,10 @@ def _file_system(scheme: str) -> Any:
 def _raise_if_permanent(error: Exception, shown: str) -> None:
     """Raise for an error that a retry would not fix."""
     if isinstance(error, FileNotFoundError):
-        raise GazekitError(f"{shown} does not exist. {_UPLOAD}") from None
+        raise DownloadError(f"{shown} does not exist. {_UPLOAD}") from None
     is_denied = isinstance(error, PermissionError) or getattr(error, "status", 0) in (401, 403)
     if is_denied or "Credentials" in type(error).__name__:  # botocore may not be installed.
-        raise GazekitError(
+        raise DownloadError(
             f"{shown} is refused: {_reason(error)}. Check the URL and the credentials."
         ) from None
 

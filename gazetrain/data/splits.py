@@ -10,6 +10,7 @@ import numpy as np
 
 from gazedata.common.errors import GazekitError, UsageError, shortlist, unknown_name
 from gazedata.shards.index import Mask, Shards
+from gazedata.shards.manifest import Dataset
 from gazedata.shards.people import People
 
 from ..runs.lineage import Exposure, Lineage, Role
@@ -36,6 +37,11 @@ class Split:
     @property
     def training_samples(self) -> int:
         return int(sum(map(np.count_nonzero, self.training)))
+
+    @property
+    def trained_on(self) -> tuple[Dataset, ...]:
+        pairs = zip(self.datasets, self.training, strict=True)
+        return tuple(dict.fromkeys(part.manifest.dataset for part, mask in pairs if mask.any()))
 
     def sampled(self, fraction: float) -> "Split":
         """With that fraction of each training subject's samples. A larger one holds a smaller."""

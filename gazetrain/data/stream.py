@@ -23,7 +23,7 @@ from gazedata.shards.remote import shard_cache
 from gazedata.shards.sample import Sample
 
 from .dataset import GazeDataset, Indices, choose_samples
-from .shuffle import training_batches
+from .shuffle import in_batches
 
 SHUFFLE_SAMPLES, MIXED_PIECES, MAX_DOWNLOADS = 8000, 16, 4
 
@@ -63,7 +63,9 @@ class Stream:
     ) -> None:
         self.dataset, self._indices, self._seed, self._epoch = dataset, indices, seed, 0
         self._workers, self._rank = workers, rank
-        totals = np.array([len(b) for b in training_batches(indices, batch_size * world_size)])
+        totals = np.array([len(b) for b in in_batches(indices, batch_size * world_size)])
+        if len(totals) > 1 and totals[-1] < world_size:  # No rank may be left without a batch.
+            totals = np.append(totals[:-2], totals[-2:].sum())
         if totals.min() < world_size:
             raise UsageError(
                 f"{totals.min()} samples are too few for a step of {world_size} ranks."

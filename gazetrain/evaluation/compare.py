@@ -33,7 +33,7 @@ from .evaluate import evaluation_folder, score
 JSON_NAME, MARKDOWN_NAME, LATEX_NAME = "comparison.json", "report.md", "tables.tex"
 MATRIX_NAME, FIGURES_NAME = "matrix", "figures"
 FILE_NAMES = (REPORT_NAME, MARKDOWN_NAME, LATEX_NAME, *SHEETS, JSON_NAME)
-_LATEX_HEAD = "% Needs \\usepackage{booktabs}.\n\n"
+_LATEX_HEAD = "% Needs \\usepackage{booktabs}. With graphicx, a wide table is scaled to fit.\n\n"
 _FIGURE_FILE = re.compile(
     r"(set-\d+-)?(training-curves|error-by-subject|cumulative-error|error-map|error-against-cost)"
     r"\.(pdf|png)"

@@ -135,7 +135,8 @@ def _experiments_in(path: Path) -> list[Experiment]:
     run = open_run(path)
     _ = run.result  # Refuses an unfinished run.
     if evaluations := current_evaluations(run):
-        return [_experiment((path,), [evaluation], None, None) for evaluation in evaluations]
+        each = (_experiment((path,), [evaluation], None, None) for evaluation in evaluations)
+        return list({experiment.protocol: experiment for experiment in each}.values())
     raise GazekitError(
         f"{path} has not been evaluated. First run: "
         f"gazekit evaluate {shlex.quote(str(path))} --shards SHARDS"

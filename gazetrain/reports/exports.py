@@ -2,6 +2,7 @@
 
 import html
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import fields
 
@@ -86,20 +87,29 @@ _LATEX = str.maketrans(
         "|": r"\textbar{}",
         "…": r"\dots{}",
         "±": r"$\pm$",
+        "†": r"$^\dagger$",
+        "≤": r"$\le$",
+        "≥": r"$\ge$",
+    }
+    | {
+        letter: f"$\\{unicodedata.name(letter).split()[-1].lower().replace('lamda', 'lambda')}$"
+        for letter in "αβγδεζηθικλμνξπρστυφχψω"
     }
 )
 
-_LATEX_FLOAT = r"""\begin{table}
-\centering\footnotesize\setlength{\tabcolsep}{4pt}
+_LATEX_FLOAT = r"""\begin{table*}
+\centering\small
 \caption{%s}
-\begin{tabular}{%s}
+\sbox0{\begin{tabular}{%s}
 \toprule
 %s
 \midrule
 %s
 \bottomrule
-\end{tabular}
-\end{table}
+\end{tabular}}
+\ifdefined\resizebox\ifdim\wd0>\linewidth\sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi\fi
+\usebox0
+\end{table*}
 """
 
 
@@ -147,7 +157,7 @@ def _latex_heading(text: str, is_numeric: bool) -> str:
 
 def _latex_column(cells: Sequence[object], is_numeric: bool) -> str:
     is_long = any(len(_one_line(cell)) >= WRAPPED_FROM_CHARACTERS for cell in cells)
-    return "r" if is_numeric else r"p{0.22\linewidth}" if is_long else "l"
+    return "r" if is_numeric else "p{11em}" if is_long else "l"
 
 
 def _latex(value: object) -> str:

@@ -8,10 +8,13 @@ from gazedata.faces.builtin import BUILTIN
 from gazedata.pages import Table
 from gazedata.pages.blocks import Measure
 
+from ..runs.run import failure
 from ..tasks import TASKS
 from .experiments import Experiment
 from .names import row_names, training_data
 from .results import Benchmark, ExperimentResult
+
+FAILED_MARK = "†"
 
 
 @dataclass(frozen=True)
@@ -32,25 +35,31 @@ class Matrix:
     """The last is the mean baseline."""
 
     def table(self) -> Table:
-        columns = zip(*(row.errors_deg for row in self.rows[:-1]), strict=True)
-        bests_deg = [min(filter(None, errors_deg), default=None) for errors_deg in columns]
+        columns = list(map(self._cells, range(len(self.columns))))
         rows = [
-            [row.name, row.trained_on]
-            + [
-                None if error_deg is None else Measure(error_deg, sd_deg, error_deg == best_deg)
-                for error_deg, sd_deg, best_deg in zip(
-                    row.errors_deg, row.seed_sds_deg, bests_deg, strict=True
-                )
-            ]
-            for row in self.rows
+            [row.name, row.trained_on, *(c[n] for c in columns)] for n, row in enumerate(self.rows)
         ]
+        has_failure = any(cell and cell.mark for column in columns for cell in column)
         has_seeds = any(sd is not None for row in self.rows for sd in row.seed_sds_deg)
         caption = (
             f"The mean {TASKS[self.task].error_name} error in degrees, on each test set's own "
             f"labels{', with the standard deviation over seeds' * has_seeds}. The lowest is bold. "
         )
+        caption += (
+            f"{FAILED_MARK} FAILED: not clearly better than the mean baseline. " * has_failure
+        )
         caption += " ".join(map("{}: {}.".format, self.columns, self.test_sets))
         return Table(["Model", "Trained on", *self.columns], rows, caption)
+
+    def _cells(self, column: int) -> list[Measure | None]:
+        *errors_deg, baseline_deg = (row.errors_deg[column] for row in self.rows)
+        cells: list[Measure | None] = []
+        for row, error_deg in zip(self.rows, errors_deg, strict=False):
+            mark = FAILED_MARK * bool(failure(error_deg, baseline_deg, ""))
+            is_best = not mark and error_deg == min(filter(None, errors_deg), default=None)
+            sd_deg = row.seed_sds_deg[column]
+            cells.append(None if error_deg is None else Measure(error_deg, sd_deg, is_best, mark))
+        return [*cells, Measure(baseline_deg or 0)]
 
 
 def make_matrix(

@@ -17,10 +17,9 @@ def training_data(experiment: Experiment) -> str:
     run = experiment.run
     if run.settings.recipe_name == BUILTIN:
         return "rendered faces"
-    datasets = experiment.trained_on
     folders = run.record.short_origins.get("shards", "").split(", ")
-    own = datasets[-len(folders) :] if folders != [""] else datasets
-    names = [*map(str, own), *["unknown data"] * bool(run.record.lineage.unknown)]
+    own = run.record.datasets or experiment.trained_on
+    names = [*dict.fromkeys(map(str, own)), *["unknown data"] * bool(run.record.lineage.unknown)]
     is_vague = any(each.name == "custom" or each.rendering_seed is not None for each in own)
     return " + ".join(names) + f" ({', '.join(folders)})" * (is_vague and folders != [""])
 
@@ -52,11 +51,9 @@ def row_names(experiments: Sequence[Experiment]) -> list[str]:
 def distinct_names(experiments: Sequence[Experiment]) -> list[str]:
     """With the training data, where the rows differ in it."""
     names, data = row_names(experiments), list(map(training_data, experiments))
-    rows = list(zip(names, data, strict=True))
-    names = [
-        f"{name}, on {own}" if any(n == name and d != own for n, d in rows) else name
-        for name, own in rows
-    ]
+    if len(set(data)) > 1:
+        rows = zip(experiments, names, data, strict=True)
+        names = [each.name or f"{name}, on {own}" for each, name, own in rows]
     return [
         f"{name} ({names[:row].count(name) + 1})" if names.count(name) > 1 else name
         for row, name in enumerate(names)
@@ -104,7 +101,9 @@ def _traits(experiment: Experiment, chosen: set[str]) -> dict[str, str]:
             f"batch {recipe['batch_size']}",
             f"learning rate {recipe['lr']:g}",
         )
+    window = experiment.run.record.shuffle_window
     return words | {
+        "window": f"streamed {counted(window, 'shard')} at a time" * bool(window),
         "folder": experiment.folders[0].resolve().name,
         "path": str(experiment.folders[0]),
     }

@@ -52,14 +52,24 @@ def model_card(run: Run) -> Page:
         if settings.task == "head-pose"
         else f"a gaze direction, with {framing.gaze_labels} labels",
     }
+    if settings.known_config and (inputs := run.load_model().inputs):
+        facts["Further inputs"] = f"{', '.join(inputs)}, which gazekit predict supplies"
     if plugins := run.record.short_origins.get("plugins"):
         facts["Needs"] = f"gazekit {plugins}"
     rows = [
-        [e.description, s.role, len(s.subjects), s.samples, s.mean_error_deg, s.constant_error_deg]
+        [
+            e.description,
+            s.role,
+            len(s.subjects),
+            s.samples,
+            s.mean_error_deg,
+            s.constant_error_deg,
+            s.screen and s.screen.mean_error_mm,
+        ]
         for e in current_evaluations(run)
         for s in [e.scores]
     ]
-    header = ["Data", "Role", "Subjects", "Samples", "Error", "Mean baseline"]
+    header = ["Data", "Role", "Subjects", "Samples", "Error", "Mean baseline", "Screen, mm"]
     scores: Block = Table(header, rows, "Mean errors in degrees, on people it was not trained on.")
     failures = [Note(run.result.failure)] if run.result.failure else []
     return Page(

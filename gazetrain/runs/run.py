@@ -14,6 +14,7 @@ from gazedata.common.files import atomic_path, write_atomically
 from gazedata.common.plugins import code_checksums
 from gazedata.common.serialization import dump_json, load_json, parse, require_same
 from gazedata.progress import note
+from gazedata.shards.manifest import Dataset
 
 from ..config import Recipe
 from ..models import HEAD_POSE_MODEL, find_model
@@ -140,6 +141,10 @@ class Record:
     """The names of the options that were given, and so did not come from defaults."""
     cost: Cost | None = None
     """Stored for a model that `compare` may be unable to build."""
+    datasets: tuple[Dataset, ...] = ()
+    """Those that this run itself trained on, apart from its starting weights. 0.1.0 wrote none."""
+    shuffle_window: int = 0
+    """How many shards were shuffled together while they streamed. 0 for local shards."""
 
     @property
     def short_origins(self) -> dict[str, str]:

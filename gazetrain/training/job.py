@@ -141,13 +141,11 @@ class TrainingJob:
             origins["plugins"] = shlex.join(word for name in names for word in ("--plugin", name))
         size_px, lineage = settings.framing.size_px, self.init.lineage + split.lineage()
         cost = known_cost(self.init.config, size_px) if self.code or names else None
-        return new_run(
-            folder, settings, origins, lineage, overrides=self.config.overrides, cost=cost
-        )
+        more = {"overrides": self.config.overrides, "cost": cost, "datasets": split.trained_on}
+        return new_run(folder, settings, origins, lineage, **more)
 
     def _announce(self, split: Split) -> None:
-        pairs = zip(split.datasets, split.training, strict=True)
-        used = dict.fromkeys(str(shards.manifest.dataset) for shards, mask in pairs if mask.any())
+        used = dict.fromkeys(map(str, split.trained_on))
         samples = f"{split.training_samples:,} faces of {shortlist(used)}"
         note(f"Training {self.init.model} on {samples}, {split.protocol}")
         recipe = f"Recipe {self.recipe_name}, with {self.recipe}, on {self.hardware}"

@@ -4,7 +4,8 @@ import math
 import signal
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
 from itertools import pairwise
 from operator import itemgetter
 
@@ -13,9 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from gazedata.common.cache import ENLARGE
 from gazedata.common.errors import UsageError
 from gazedata.common.signals import deferred_interrupts
 from gazedata.progress import note, progress
+from gazedata.shards.remote import DownloadError
 
 from ..batch import Faces
 from ..config import Recipe, TrainConfig
@@ -37,7 +40,7 @@ from .uncertainty import fit_uncertainty
 
 READ_LOSS_EVERY_S = 1.0
 """Reading a loss makes the host wait for the device."""
-MAX_CHECKED_SAMPLES = 128
+MAX_CHECKED_SAMPLES, MIN_MIXING_SHARDS = 128, 8
 
 
 class Trainer:
@@ -132,14 +135,19 @@ class Trainer:
         if window:
             when = "In the first epoch" if fits_cache else "As they exceed the cache"
             note(f"{when}, the shards stream, and are shuffled {window:.0f} at a time.")
+        if not fits_cache and window < MIN_MIXING_SHARDS:
+            note(f"WARNING: so few shards mix people poorly, which costs accuracy. {ENLARGE}")
 
     def _train_epoch(self, objective: nn.Module, interrupts: list[int]) -> bool:
         """Take the epoch's remaining steps. False if a signal has stopped it, after saving."""
         state, recipe, ranks, faces = self.state, self.recipe, self.ranks, len(self.training)
         done = faces * state.step // self.epoch_steps
-        losses, read_s, status = [], time.monotonic(), ""
+        losses, read_s, status = list[Tensor](), time.monotonic(), ""
         self.learner.model.train()
-        with progress(self._title(), faces * recipe.epochs, "faces", done) as meter:
+        with (
+            progress(self._title(), faces * recipe.epochs, "faces", done) as meter,
+            self._saving_if_the_server_fails(losses),
+        ):
             for count, batch in self._batches():
                 weight = len(batch) / count * ranks.world_size  # The ranks' parts may be unequal.
                 loss = train_step(
@@ -155,7 +163,7 @@ class Trainer:
                 if read or save or stop or state.step % self.epoch_steps == 0:
                     status = f"loss {self._log_steps(losses):.4f}"
                     state.epoch_s += time.monotonic() - read_s
-                    losses, read_s = [], time.monotonic()
+                    read_s = time.monotonic()
                 if save or stop:
                     self.checkpointer.save()
                 if stop:
@@ -163,9 +171,21 @@ class Trainer:
                 meter.advance(count, status)
         return True
 
+    @contextmanager
+    def _saving_if_the_server_fails(self, losses: list[Tensor]) -> Iterator[None]:
+        try:
+            yield
+        except DownloadError:
+            if self.ranks.world_size == 1 and self.state.step:  # Other ranks may be in mid-step.
+                if losses:
+                    self._log_steps(losses)
+                self.checkpointer.save()
+            raise
+
     def _log_steps(self, losses: list[Tensor]) -> float:
-        """Read the latest steps' losses, stop if one is not finite, and return their mean."""
+        """Read and clear the latest losses, stop if one is not finite, and return their mean."""
         means = self.ranks.sum(torch.stack(losses).tolist()) / self.ranks.world_size
+        losses.clear()
         for step, loss in enumerate(means.tolist(), self.state.step - len(means) + 1):
             self.state.epoch_loss_sum += self.checkpointer.require_finite("loss", loss)
             self._report(len(self.state.history) + 1, step, loss)
@@ -202,7 +222,8 @@ class Trainer:
             model.add_module(UNCERTAINTY_HEAD, head)
         if self.ranks.is_main:
             errors_deg = best.validation_error_deg, training_deg, baseline_deg
-            self.run.finish(model.state_dict(), best.epoch, *errors_deg)
+            record = replace(self.run.record, shuffle_window=self.state.window)
+            Run(self.run.folder, record).finish(model.state_dict(), best.epoch, *errors_deg)
 
     def _score(self, indices: Indices) -> tuple[float, float]:
         """The EMA model's error on these samples, and the mean baseline's."""

@@ -190,7 +190,8 @@ class _Live(Session[_Taken]):
         self._screen = screen
         if not after_deg < before_deg:
             raise GazekitError(
-                f"On other dots, its error is {after_deg:.1f} degrees, and without it {before_deg:.1f}."
+                f"Its error on other dots is {after_deg:.1f} degrees, against {before_deg:.1f} "
+                "without it."
             )
         file = write_numbered(self._save, calibration.to_json())
         screen_file = write_numbered(file.with_suffix(".screen.toml"), screen.to_toml())
