@@ -107,7 +107,7 @@ def _wrong_units(labels_deg: FloatArray, estimates_deg: FloatArray, min_z: float
         return BACKWARDS
     if away.mean() > 0.25 and away.sum() >= 4:
         return DEGREES_AS_RADIANS
-    if np.abs(labels_deg).max() < math.pi:
+    if np.percentile(np.abs(labels_deg), 95, axis=0).max() < math.pi:
         undone_deg = np.degrees(labels_deg)
         is_clear = _z(_correlations(undone_deg, estimates_deg), count) >= min_z
         if (is_clear & _explains(undone_deg, estimates_deg)).any():

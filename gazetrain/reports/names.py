@@ -40,7 +40,7 @@ def row_names(experiments: Sequence[Experiment]) -> list[str]:
         for row, (model, name, own_data, word) in enumerate(rows):
             # A setting that nobody chose follows from the data or the model, and is a last resort.
             rivals = (
-                (m == model or key in chosen) if is_chosen else (n, d) == (name, own_data)
+                (m == model or key in chosen - {"head"}) if is_chosen else (n, d) == (name, own_data)
                 for m, n, d, w in rows
                 if w != word
             )
@@ -91,7 +91,7 @@ def _traits(experiment: Experiment, chosen: set[str]) -> dict[str, str]:
     head, init = (Path(origins.get(role, "none")).name for role in ("head", "init"))
     words = {f"model.{key}": _setting(key, value) for key, value in options.items()}
     words |= {"recipe": f"{settings.recipe_name} recipe", "size": f"{settings.framing.size_px} px"}
-    words |= {"head": "" if head == "none" else f"head {head}"}
+    words |= {"head": "" if head == "none" else f"head branch {head}"}
     words |= {"init": "" if init == "none" else f"from {init}"}
     if settings.recipe:
         words |= {key: _setting(key, value) for key, value in recipe.items()}
