@@ -1,6 +1,8 @@
 """The device that a model runs on, and the precision that pays there."""
 
+import ctypes
 import functools
+import platform
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -19,10 +21,11 @@ from .distributed import ALONE, Ranks
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 HOST_MEMORY_GIB, GPU_MEMORY_FRACTION = 2.0, 0.4
 """The default budget for decoded images."""
 MIN_TORCH_FOR_MPS_TRAINING = "2.14"
-"""Earlier ones mishandle channels-last maps (PyTorch issue 175189)."""
+"""Earlier ones mishandle channels-last maps (pytorch/pytorch#175189)."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,8 @@ def choose_hardware(
         torch.backends.cudnn.benchmark = True
         # By default, "float32" convolutions keep only 10 bits of each input.
         torch.backends.cudnn.allow_tf32 = precision != "float32"
+    if chosen.type == "cpu" and training:
+        _reuse_freed_memory()
     native = precision == "auto" and _has_native_bfloat16(chosen)
     return Hardware(chosen, native or precision == "bfloat16", ranks)
 
@@ -85,6 +90,14 @@ def handle_out_of_memory(remedy: str) -> Iterator[None]:
         if not (says_so or isinstance(error, torch.OutOfMemoryError)):
             raise
         raise GazekitError(f"The device ran out of memory. {remedy}") from error
+
+
+def _reuse_freed_memory() -> None:
+    """glibc maps each large tensor afresh, and the page faults take a tenth of a step."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def _device_counts() -> dict[str, int]:

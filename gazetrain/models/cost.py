@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from ..batch import trial_arrays
 from .base import ModelConfig
@@ -43,6 +42,8 @@ def known_cost(config: ModelConfig | None, size_px: int) -> Cost | None:
 
 
 def _count(module: nn.Module, **inputs: Tensor) -> tuple[int, int]:
+    from torch.utils.flop_counter import FlopCounterMode  # Slow to import.
+
     with FlopCounterMode(display=False) as counter:
         module(**inputs)
     return sum(p.numel() for p in module.parameters()), counter.get_total_flops() // 2

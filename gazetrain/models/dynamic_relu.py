@@ -38,19 +38,19 @@ class _TwoSlopes(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, above: Tensor, strip_prefix: Tensor) -> Tensor:
-        bend, strip_prefix = (above - strip_prefix)[..., None, None], strip_prefix[..., None, None]
-        ctx.save_for_backward(x, bend, strip_prefix)
-        return x.relu().mul_(bend).addcmul_(x, strip_prefix)
+    def forward(ctx: Any, x: Tensor, above: Tensor, below: Tensor) -> Tensor:
+        bend, below = (above - below)[..., None, None], below[..., None, None]
+        ctx.save_for_backward(x, bend, below)
+        return x.relu().mul_(bend).addcmul_(x, below)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        x, bend, strip_prefix = ctx.saved_tensors
+        x, bend, below = ctx.saved_tensors
         scratch = x * grad
         d_both = scratch.sum((2, 3))
         d_above = _where_positive(x, scratch, out=scratch).sum((2, 3))
-        d_x = _where_positive(x, grad, out=scratch).mul_(bend).addcmul_(grad, strip_prefix)
+        d_x = _where_positive(x, grad, out=scratch).mul_(bend).addcmul_(grad, below)
         return d_x, d_above, d_both - d_above
 
 
