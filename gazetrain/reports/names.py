@@ -6,6 +6,7 @@ from pathlib import Path
 
 from gazedata.common.errors import counted
 from gazedata.faces.builtin import BUILTIN
+from gazedata.sources import source_of
 
 from ..config import Recipe
 from ..models import find_model
@@ -18,7 +19,8 @@ def training_data(experiment: Experiment) -> str:
     if run.settings.recipe_name == BUILTIN:
         return "rendered faces"
     folders = run.record.short_origins.get("shards", "").split(", ")
-    own = run.record.datasets or experiment.trained_on
+    same_task = [d for d in experiment.trained_on if source_of(d.family).task == run.settings.task]
+    own = run.record.datasets or same_task or experiment.trained_on
     names = [*dict.fromkeys(map(str, own)), *["unknown data"] * bool(run.record.lineage.unknown)]
     is_vague = any(each.name == "custom" or each.rendering_seed is not None for each in own)
     return " + ".join(names) + f" ({', '.join(folders)})" * (is_vague and folders != [""])
