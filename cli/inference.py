@@ -155,7 +155,7 @@ def export(run: Path, file: Path) -> None:
     if exported.metadata.failure:
         click.echo(exported.metadata.failure)
     click.echo(
-        f"Wrote {file}: {exported.metadata.model}, {file.stat().st_size / 1e6:,.1f} MB, "
+        f"Wrote {file}: {exported.metadata.model}, {file.stat().st_size / 1e6:,.2f} MB, "
         f"within {exported.difference_deg:.1g} deg of torch"
     )
     for terms in exported.metadata.licences:

@@ -128,6 +128,24 @@ class Framing:
         if not (0 < self.width_mm < math.inf and math.isfinite(self.below_center_mm)):
             raise ValueError("a framing's lengths must be finite, and its width positive")
 
+    def contrast(self, trained: "Framing") -> str:
+        """How these crops differ from those that a model was trained on. Empty if they do not."""
+        pairs = zip(self._in_words(), trained._in_words(), strict=True)
+        if not (different := [(own, other) for own, other in pairs if own != other]):
+            return ""
+        own, other = map(", ".join, zip(*different, strict=True))
+        return f"These crops have {own}; the model was trained on {other}."
+
+    def _in_words(self) -> list[str]:
+        return [
+            f"{self.size_px} px",
+            f"{self.width_mm:g} mm of the face",
+            f"a centre {self.below_center_mm:g} mm below the face's",
+            f"the roll {'removed' if self.remove_roll else 'kept'}",
+            f"{'a' if self.correct_lens else 'no'} lens correction",
+            f"{self.gaze_labels} labels",
+        ]
+
     @property
     def px_per_mm(self) -> float:
         return self.size_px / self.width_mm

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 
 from gazedata.camera import Framing
 from gazedata.common.errors import GazekitError, UsageError
-from gazedata.common.serialization import differences
 from gazedata.faces.iris import with_eye_landmarks
 from gazedata.faces.weights import finder_files
 from gazedata.geometry import FloatArray
@@ -136,14 +135,12 @@ class GazeDataset(torch.utils.data.Dataset):
 
     def mismatches(self) -> list[str]:
         """A sentence for each dataset that was not cropped and labelled the model's way."""
-        notes, template = [], "{name} is {first} there and {second} in the model"
-        for shards in self.datasets:
-            if found := list(differences(shards.manifest.settings.framing, self.framing, template)):
-                notes.append(
-                    f"{shards.folder} is framed differently: {'; '.join(found)}. Size and position "
-                    "are converted to the model's; roll and lens correction stay as they are."
-                )
-        return notes
+        return [
+            f"{shards.folder} is framed differently. {contrast} Size and position are converted "
+            "to the model's; roll and lens correction stay as they are."
+            for shards in self.datasets
+            if (contrast := shards.manifest.settings.framing.contrast(self.framing))
+        ]
 
 
 def open_dataset(

@@ -235,8 +235,8 @@ def fit_calibration(frames: Sequence[CalibrationFrame], metadata: ModelMetadata)
         )
     if len(numbers) >= MIN_CHECKED_POINTS and are_unrelated(labels_deg, estimates_deg):
         raise GazekitError(
-            "The eyes do not follow the points. Check the labels' order, axes and units, whether "
-            "the images are mirrored (--mirrored), and that the person looked at each point."
+            "The eyes do not follow the points. The person must look at each one, and the images "
+            "must not be mirrored. In a table, also check the order, the axes and the units."
         )
     correction, errors_deg = Correction.fit(predicted, labels, cues, points), None
     if len(numbers) > 1:

@@ -42,7 +42,9 @@ def row_names(experiments: Sequence[Experiment]) -> list[str]:
         for row, (model, name, own_data, word) in enumerate(rows):
             # A setting that nobody chose follows from the data or the model, and is a last resort.
             rivals = (
-                (m == model or key in chosen - {"head"}) if is_chosen else (n, d) == (name, own_data)
+                (m == model or key in chosen - {"head"})
+                if is_chosen
+                else (n, d) == (name, own_data)
                 for m, n, d, w in rows
                 if w != word
             )

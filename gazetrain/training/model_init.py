@@ -10,7 +10,6 @@ from torch import nn
 
 from gazedata.camera import Framing
 from gazedata.common.errors import GazekitError, UsageError
-from gazedata.common.serialization import differences
 from gazedata.shards.index import Shards
 
 from ..config import updated
@@ -89,8 +88,8 @@ class ModelInit:
             if source.run and source.run.result.failure:
                 yield f"  That run {source.run.result.failure}"
             earlier = source.run.settings.framing if source.run else framing
-            if found := list(differences(earlier, framing, "{name} {first} and now gets {second}")):
-                yield f"  It was trained with {'; '.join(found)}."
+            if contrast := framing.contrast(earlier):
+                yield f"  {contrast}"
 
     def copy_head(self, folder: Path) -> None:
         """With a copy of the head-pose run, `folder` resumes whatever becomes of that run."""

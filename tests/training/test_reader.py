@@ -87,7 +87,7 @@ def test_other_framings_and_conventions_are_converted(people, tmp_path):
     normalize_dataset("mpiifacegaze", raw, tmp_path / "direct", size_px=64, preset="benchmark")
     converted = corpus_of(tmp_path / "large", size_px=64, gaze_labels="2014")
     direct = corpus_of(tmp_path / "direct")
-    assert "gaze_labels" in converted.mismatches()[0]
+    assert "2018 labels; the model was trained on 64 px, 2014 labels" in converted.mismatches()[0]
     assert not direct.mismatches()
     for position in range(0, 48, 5):
         (image, ours), (expected, theirs) = converted.example(position), direct.example(position)
