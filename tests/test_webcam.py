@@ -21,7 +21,7 @@ from gazedata.sources.label_table import read_label_table
 from gazedata.synthetic import render
 from gazedata.synthetic.scene import Avatar
 from gazetrain.webcam.server import MAX_MESSAGE_BYTES
-from gazetrain.webcam.session import Setup
+from gazetrain.webcam.session import Setup, spread_dots
 from support.commands import run
 from support.webcam import FOV_DEG, SCREEN_MM, Sitter, chromium, serving
 
@@ -105,9 +105,9 @@ def test_calibration_halves_the_error_of_a_misplaced_camera(browser):
             "builtin", fov_deg=FOV_DEG, screen="calibration.screen.toml"
         )
         errors_mm = []
-        for at in [(0.2, 0.2), (0.8, 0.3), (0.5, 0.6), (0.15, 0.8), (0.85, 0.85)]:
+        for at in spread_dots(16, np.random.default_rng(0)):
             (face,) = plain(sitter.look(at))
-            sitter.page.wait_for_timeout(1200)
+            sitter.page.wait_for_timeout(1500)
             places = np.array([face.screen_px / (1920, 1080), sitter.place_of("cursor")])
             errors_mm.append(np.linalg.norm((places - at) * SCREEN_MM, axis=1))
         picture(sitter, "live-cursor")

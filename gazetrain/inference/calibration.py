@@ -40,7 +40,7 @@ _AGAIN = "Make one with `gazekit calibrate`."
 USUAL_SCATTER_RAD, USUAL_BIAS_RAD = np.radians(3), np.radians(4)
 SLOPE_SIZES = (0.02, 0.06, 0.18)
 """Some models need almost no slope, and fitting one would only add their scatter."""
-CUE_SIZES = (0.3, 0.3, 0.3, 0.3, 0.02, 0.03, 0.03, 0.03, 0.2, 0.2, 0.1, 0.1, 0.1)
+CUE_SIZES = (0.3, 0.3, 0.3, 0.3, 0.02, 0.03, 0.03, 0.03, 0.2, 0.2, 0.1, 0.1, 0.1, 0.3, 0.3, 0.3)
 """The usual weight of each of `calibration_cues`."""
 CUE_PRIORS = ((0.5, 1.0), (1.5, 0.6), (1.5, 0.25))
 """Each is a factor on those sizes, with the fraction of the scatter that the cues leave."""
@@ -52,13 +52,15 @@ def calibration_cues(labels: Labels, reading: Reading) -> FloatArray:
 
     These are two estimates by the builtin model; the iris, the lids and the head; and the face's
     position. A screen that is not where its file says gives errors that follow that position.
+    Last come the gaze's second-order terms, as errors bend towards a screen's corners.
     """
     assert labels.eye_landmarks is not None
     iris_mm, upper_mm, lower_mm, nose = labels.eye_landmarks.mean(0)
     x_mm, y_mm, z_mm = (0, 0, 600) if labels.face_center_mm is None else labels.face_center_mm
-    estimates_rad = (*pitch_and_yaw_rad(reading.gaze), *reading.network_rad)
+    pitch, yaw = pitch_and_yaw_rad(reading.gaze)
+    estimates_rad, bends = (pitch, yaw, *reading.network_rad), (pitch**2, yaw**2, pitch * yaw)
     position = np.array([x_mm, y_mm, 600]) / z_mm
-    return np.array([*estimates_rad, *iris_mm, upper_mm[1], lower_mm[1], *nose, *position])
+    return np.array([*estimates_rad, *iris_mm, upper_mm[1], lower_mm[1], *nose, *position, *bends])
 
 
 @dataclass(frozen=True)

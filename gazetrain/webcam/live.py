@@ -25,16 +25,22 @@ from ..inference.calibration import CalibrationFrame, calibration_frame, fit_cal
 from ..inference.predictor import Prediction, Predictor
 from ..inference.results import RESULTS_FILE, FrameResult, check_suffix, write_results
 from .server import serve
-from .session import CameraFrame, DotRun, Look, Point, Session, spread_dots
+from .session import MARGIN, CameraFrame, DotRun, Look, Point, Session
 
-FITTED_DOTS, CHECKED_DOTS, FRAMES_PER_DOT, INTERVAL_S = 13, 5, 4, 0.1
+_FITTED = [
+    *((x, y) for y in (MARGIN, 0.5, 1 - MARGIN) for x in (MARGIN, 0.5, 1 - MARGIN)),
+    *((x, y) for y in (0.73, 0.27) for x in (0.27, 0.73)),
+]
+"""The usual 13 points: a grid of nine, and the middles of its cells."""
+_CHECKED = [(0.15, 0.45), (0.85, 0.6), (0.45, 0.15), (0.6, 0.85), (0.4, 0.55)]
+FITTED_DOTS, CHECKED_DOTS, FRAMES_PER_DOT, INTERVAL_S = len(_FITTED), len(_CHECKED), 4, 0.1
 CALIBRATION_FILE = Path("calibration.json")
 SOURCE = "camera"
 
 
 @dataclass(frozen=True)
 class LiveCalibration:
-    """The errors are at dots that were not fitted."""
+    """The errors are at the checked dots, of a fit to the others."""
 
     file: Path
     screen_file: Path
@@ -155,9 +161,8 @@ class _Live(Session[_Taken]):
         return shown | {"reading": reading}
 
     def next_run(self) -> DotRun[_Taken]:
-        rng, self._dots = np.random.default_rng(), []
-        dots = spread_dots(FITTED_DOTS, rng) + spread_dots(CHECKED_DOTS, rng)
-        return DotRun(dots, FRAMES_PER_DOT, INTERVAL_S)
+        self._dots = []
+        return DotRun(_FITTED + _CHECKED, FRAMES_PER_DOT, INTERVAL_S)
 
     def collect(self, look: Look, dot_mm: Point, screen: Screen) -> _Taken:
         face = locate(look.landmarks, self.predictor.camera(look.image))
@@ -193,6 +198,8 @@ class _Live(Session[_Taken]):
                 f"Its error on other dots is {after_deg:.1f} degrees, against {before_deg:.1f} "
                 "without it."
             )
+        frames = [taken.frame for dot in self._dots for taken in dot]  # Now with the checked ones.
+        calibration = fit_calibration(frames, self.predictor.backend.metadata)
         file = write_numbered(self._save, calibration.to_json())
         screen_file = write_numbered(file.with_suffix(".screen.toml"), screen.to_toml())
         self.predictor = replace(self.predictor, correction=calibration.correction)

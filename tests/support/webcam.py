@@ -22,11 +22,19 @@ CAMERA = Camera((640, 480), (FOCAL_PX, FOCAL_PX), (319.5, 239.5))
 FAKE_CAMERA = """
 const canvas = Object.assign(document.createElement("canvas"), { width: 640, height: 480 });
 const picture = new Image();
-window.show = (address) => { picture.src = address; };
+const dotPlace = () => document.querySelector("#stage:not([hidden]) #dot")?.style.cssText;
+let shownFor;
+window.show = async (address) => {
+  picture.src = address;
+  await picture.decode();
+  shownFor = dotPlace();
+};
 navigator.mediaDevices.getUserMedia = async () => {
   if (sessionStorage.error) throw new DOMException("", sessionStorage.error);
   const pen = canvas.getContext("2d");
-  const draw = () => picture.src ? pen.drawImage(picture, 0, 0) : pen.fillRect(0, 0, 640, 480);
+  // Rendering can take longer than eyes do, so the camera is dark until the person has caught up.
+  const isReady = () => picture.src && [shownFor, undefined].includes(dotPlace());
+  const draw = () => isReady() ? pen.drawImage(picture, 0, 0) : pen.fillRect(0, 0, 640, 480);
   setInterval(draw, 70);
   return canvas.captureStream();
 };
