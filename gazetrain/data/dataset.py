@@ -24,7 +24,7 @@ from gazedata.normalize import Labels, gaze_as
 from gazedata.shards.index import Mask, Shards, open_shards
 from gazedata.shards.manifest import OPTIONAL_LABELS
 from gazedata.shards.people import People
-from gazedata.shards.prefetch import prefetch, require_room
+from gazedata.shards.prefetch import PlacedShard, prefetch, require_room
 from gazedata.shards.sample import Sample
 
 from ..batch import MEASURED, read_fields, stored_fields
@@ -81,6 +81,9 @@ class GazeDataset(torch.utils.data.Dataset):
     def shard_of(self, indices: Indices) -> Indices:
         """Their numbers in `shards`."""
         return np.searchsorted(self.shard_starts, indices, side="right") - 1
+
+    def shards_containing(self, indices: Indices) -> list[PlacedShard]:
+        return [self.shards[number] for number in np.unique(self.shard_of(indices))]
 
     def sample(self, index: int) -> Sample:
         number = bisect.bisect_right(self._starts, index) - 1
@@ -156,8 +159,9 @@ def open_dataset(
     Excluding a subject also excludes anyone who shares an image with them.
     """
     dataset, indices = choose_samples(shards, split, subjects, exclude_subjects)
-    needed = [dataset.shards[number] for number in np.unique(dataset.shard_of(indices))]
-    require_room(needed, "Or use gazetrain.stream, which needs little room.")
+    require_room(
+        dataset.shards_containing(indices), "Or use gazetrain.stream, which needs little room."
+    )
     return torch.utils.data.Subset(dataset, indices.tolist())
 
 

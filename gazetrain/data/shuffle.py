@@ -53,7 +53,7 @@ def choose_window(dataset: GazeDataset, indices: Indices, feature_bytes: int) ->
     It takes at most half of the cache, and half of the shards, so that training starts early.
     Cached features of `feature_bytes` a sample have a cache of the same size.
     """
-    shards = [dataset.shards[number] for number in np.unique(dataset.shard_of(indices))]
+    shards = dataset.shards_containing(indices)
     if not remote_bytes(shards):
         return 0, True
     sizes = [max(shard.size_bytes, feature_bytes * shard.samples) for _, shard in shards]
